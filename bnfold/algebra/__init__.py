@@ -1,0 +1,1 @@
+"""Pure arithmetic on maps, layers and sizes. Nothing here knows about ONNX graphs."""

@@ -1,0 +1,1 @@
+"""Running models with onnxruntime and comparing what they compute."""

@@ -1,0 +1,186 @@
+"""Reading an ONNX file, and refusing one that is not whole."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError, EncodeError
+
+from bnfold import limits
+from bnfold.errors import BadInput, root_cause
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto
+
+# onnx-ir warns about what it repairs or skips. Whatever matters of that is checked here.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
+
+_CHECKPOINT = "a PyTorch checkpoint or another archive; convert it with `bnfold export` first"
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"<": "a web page; download the raw file instead",
+    b"PK\x03\x04": _CHECKPOINT,
+    b"\x80": _CHECKPOINT,
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A serialised model, with the files that hold its external data."""
+
+    name: str
+    data: bytes
+    data_files: frozenset[Path] = frozenset()
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the locations of external tensors start from."""
+        return _common_folder(self.data_files) if self.data_files else None
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(path.stat().st_size for path in self.data_files)
+
+
+@dataclass(frozen=True)
+class Document:
+    """A model open for editing. `extras` holds what onnx-ir cannot represent, to be put back on saving."""
+
+    file: ModelFile
+    model: ir.Model
+    extras: onnx.ModelProto
+
+
+def load(model: ModelLike) -> Document:
+    """Open a private copy of a model. External data is checked, but stays on disk."""
+    if isinstance(model, onnx.ModelProto):
+        try:
+            return reopen(ModelFile("the model", model.SerializeToString()))
+        except EncodeError:
+            raise BadInput("the model is over 2 GiB: save it with external data and pass its path") from None
+    if not isinstance(model, str | os.PathLike):
+        raise BadInput(f"expected a path or an onnx.ModelProto, not {type(model).__name__}")
+    return reopen(ModelFile(str(model), _read(Path(model))), Path(model))
+
+
+def reopen(file: ModelFile, path: Path | None = None) -> Document:
+    """Parse a file anew. `path` says where its external data is to be looked for, if that is not yet known."""
+    proto = _parse(file)
+    try:
+        graphs = list(graphs_of(proto))
+        if path and (data_files := _locate_data(external_tensors(graphs), path)):
+            file = ModelFile(file.name, proto.SerializeToString(), data_files)
+        elif not file.data_files and not path and external_tensors(graphs):
+            raise ValueError("its external data is not loaded; pass the path of the file instead")
+        extras = _set_aside(proto, graphs)
+        model = ir.serde.deserialize_model(proto)
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            ir.external_data.set_base_dir(graph, file.folder or "")
+    except (ir.serde.SerdeError, OSError, TypeError, ValueError) as error:
+        raise BadInput(f"cannot read {file.name}: {root_cause(error)}") from None
+    return Document(file, model, extras)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise BadInput(f"{path} is a folder; name the .onnx file")
+        if path.exists() and not path.is_file():
+            raise BadInput(f"{path} is not a regular file")
+        if path.stat().st_size > limits.PROTOBUF_BYTES:
+            raise BadInput(f"{path} is not an ONNX model: those are under 2 GiB, with more kept as external data")
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parse(file: ModelFile) -> onnx.ModelProto:
+    try:
+        proto = onnx.ModelProto.FromString(file.data)
+        if proto.graph.output and proto.opset_import:
+            return proto
+    except DecodeError:
+        pass
+    start = file.data[:256].removeprefix(b"\xef\xbb\xbf").lstrip()
+    kinds = [kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)]
+    if file.data[8:10] == b'{"':  # safetensors
+        kinds = [_CHECKPOINT]
+    if not file.data:
+        kinds = ["empty"]
+    raise BadInput(f"{file.name} is not an ONNX model: it is {kinds[0] if kinds else 'cut short, damaged or another format'}")
+
+
+def graphs_of(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    """The main graph, then every function and subgraph."""
+    level: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    for _ in range(limits.NESTING + 1):
+        yield from level
+        attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
+        level = [g for a in attributes for g in ([a.g] if a.HasField("g") else a.graphs)]
+    if level:
+        raise ValueError(f"its subgraphs are nested deeper than the limit of {limits.NESTING}")
+
+
+def external_tensors(graphs: list[onnx.GraphProto | onnx.FunctionProto]) -> list[onnx.TensorProto]:
+    tensors = [t for graph in graphs for t in getattr(graph, "initializer", ())]
+    tensors += [a.t for graph in graphs for node in graph.node for a in node.attribute if a.HasField("t")]
+    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+
+
+def _locate_data(tensors: list[onnx.TensorProto], model: Path) -> frozenset[Path]:
+    """Check each tensor's data file, and point the tensor at it past any symbolic links."""
+    # A model hub's cache links both the model and its data into one folder of blobs.
+    homes = (model.parent.resolve(), model.resolve().parent)
+    found: list[Path] = []
+    for tensor in tensors:
+        stored = ir.serde.deserialize_tensor(tensor)
+        assert isinstance(stored, ir.ExternalTensor)
+        paths = [Path(os.path.realpath(home / stored.location)) for home in homes]
+        path = next(filter(Path.exists, paths), paths[0])
+        if not any(path.is_relative_to(home) for home in homes):
+            raise ValueError(f"its external data '{stored.location}' lies outside the model's folder")
+        if not path.is_file():
+            raise ValueError(f"its external data file '{stored.location}' is missing")
+        if stored.length not in (None, stored.nbytes):
+            raise ValueError(f"the external data of '{tensor.name}' has the wrong length for its shape")
+        if path.stat().st_size < (stored.offset or 0) + stored.nbytes:
+            raise ValueError(f"its external data file '{stored.location}' is too short to hold '{tensor.name}'")
+        found.append(path)
+    files = frozenset(found)
+    folder = _common_folder(files or frozenset([model]))
+    for tensor, path in zip(tensors, found, strict=True):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = path.relative_to(folder).as_posix()
+    return files
+
+
+def _common_folder(files: frozenset[Path]) -> Path:
+    return Path(os.path.commonpath([path.parent for path in files]))
+
+
+def _set_aside(proto: onnx.ModelProto, graphs: list[onnx.GraphProto | onnx.FunctionProto]) -> onnx.ModelProto:
+    """Take out map types, sparse initializers and training graphs, on which onnx-ir raises or which it drops."""
+    graph = proto.graph
+    if any(getattr(inner, "sparse_initializer", None) for inner in graphs[1:]):
+        raise ValueError("sparse initializers inside a subgraph are not supported")
+    if any(onnx.TensorProto.EXTERNAL in (t.values.data_location, t.indices.data_location) for t in graph.sparse_initializer):
+        raise ValueError("sparse initializers with external data are not supported")
+    extras = onnx.ModelProto(training_info=proto.training_info)
+    extras.graph.sparse_initializer.extend(graph.sparse_initializer)
+    for field in ("input", "output", "value_info"):
+        for info in getattr(graph, field):
+            if _holds_map(info.type):
+                getattr(extras.graph, field).append(info)
+                info.ClearField("type")
+    return extras
+
+
+def _holds_map(kind: onnx.TypeProto) -> bool:
+    while (which := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, which).elem_type
+    return which == "map_type"

@@ -1,0 +1,99 @@
+"""Writing a model so that a failure at any point leaves every existing file whole."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+import onnx_ir as ir
+
+from bnfold import limits
+from bnfold.errors import BadInput
+from bnfold.graph.loading import ModelFile, load
+
+_SMALLEST_EXTERNAL_BYTES = 1024
+
+
+def to_proto(model: ir.Model, extras: onnx.ModelProto | None = None) -> onnx.ModelProto:
+    proto = ir.serde.serialize_model(model)
+    if extras:
+        proto.graph.sparse_initializer.extend(extras.graph.sparse_initializer)
+        for field in ("input", "output"):
+            originals = {info.name: info for info in getattr(extras.graph, field)}
+            for info in getattr(proto.graph, field):
+                info.CopyFrom(originals.get(info.name, info))
+        proto.graph.value_info.extend(extras.graph.value_info)
+    return proto
+
+
+class Draft:
+    """A model on its way to `target`. It can be written and checked many times before it takes that name."""
+
+    def __init__(self, target: Path, scratch: Path) -> None:
+        self.target = target
+        self._scratch = scratch
+        names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in count())
+        # Two renames are not atomic, so the data never replaces a file that some model may be using.
+        self._data_name = next(name for name in names if not os.path.lexists(target.with_name(name)))
+
+    def write(self, model: ir.Model, extras: onnx.ModelProto | None = None, external: bool = False) -> ModelFile:
+        """Write the model, as one file unless `external` is set or its weights need more."""
+        data_path = self._scratch / self._data_name
+        data_path.unlink(missing_ok=True)
+        if external or too_large_for_one_file(model):
+            ir.external_data.unload_from_model(
+                model, self._scratch, self._data_name, size_threshold_bytes=_SMALLEST_EXTERNAL_BYTES,
+                convert_attributes=True,
+            )  # fmt: skip
+        data = to_proto(model, extras).SerializeToString()
+        (self._scratch / self.target.name).write_bytes(data)
+        return ModelFile(str(self.target), data, frozenset([data_path.resolve()] if data_path.exists() else []))
+
+    def publish(self, spare: frozenset[Path] = frozenset()) -> None:
+        """Move the model into place, then delete the replaced model's own data file unless it is in `spare`."""
+        model_path, data_path = self._scratch / self.target.name, self._scratch / self._data_name
+        superseded = self._data_of_target() - spare
+        if self.target.exists():
+            # There is something to lose, so the new bytes reach the disk before the old ones go.
+            for path in self._scratch.iterdir():
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
+                shutil.copymode(self.target, path)
+        if data_path.exists():
+            data_path.replace(self.target.with_name(self._data_name))
+        model_path.replace(self.target)
+        for path in superseded:
+            with suppress(OSError):
+                path.unlink()
+
+    def _data_of_target(self) -> set[Path]:
+        own_name = re.compile(re.escape(self.target.name) + r"(\.\d+)?\.data")
+        own = {path for path in self.target.parent.resolve().iterdir() if own_name.fullmatch(path.name)}
+        try:
+            return own and own & load(self.target).file.data_files
+        except BadInput:
+            return set()
+
+
+@contextmanager
+def drafting(target: Path) -> Iterator[Draft]:
+    """A draft in a scratch folder beside `target`, which is gone afterwards whatever happens."""
+    try:
+        if target.exists() and not target.is_file():
+            raise BadInput(f"cannot write {target}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".bnfold-", dir=target.parent) as scratch:
+            yield Draft(target, Path(scratch))
+    except OSError as error:
+        raise BadInput(f"cannot write {target}: {error.strerror or error}") from None
+
+
+def too_large_for_one_file(model: ir.Model) -> bool:
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    room_for_nodes = 2**25
+    return sum(tensor.nbytes for tensor in tensors if tensor) > limits.PROTOBUF_BYTES - room_for_nodes

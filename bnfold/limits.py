@@ -1,0 +1,11 @@
+"""Sizes past which bnfold refuses. Each is well above what real models need."""
+
+GIB = 2**30
+
+PROTOBUF_BYTES = 2 * GIB - 1
+COMPUTED_CONSTANT_BYTES = GIB
+ALL_COMPUTED_CONSTANTS_BYTES = 4 * GIB
+GENERATED_INPUT_BYTES = GIB
+NESTING = 24
+EXPANDED_NODES = 2_000_000
+RUN_SECONDS = 600

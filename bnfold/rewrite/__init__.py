@@ -1,0 +1,1 @@
+"""The rewrites: each is planned in full before it touches the graph."""
