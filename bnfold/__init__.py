@@ -1,5 +1,6 @@
 """Fold BatchNorm and merge linear branches in ONNX models, verified with onnxruntime."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from bnfold.verification import verify as verify
 
 __all__ = ["BadInput", "BnfoldError", "CheckFailed", "CouldNotVerify", "bench", "fold", "inspect", "verify"]
+
+# onnxruntime reports on the models that it loads unless this is set before it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `--help` loads no onnx and `fold` no torch.
 _HOMES = {

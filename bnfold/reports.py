@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import onnx
 
 Shapes = dict[str, tuple[int, ...]]
+Action = Literal["folded", "merged", "kept"]
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,16 @@ class VerifyReport:
     def require(self, report: object = None) -> None:
         """Raise unless the models are equivalent. The error carries `report`, or else this one."""
         if not self.equivalent:
-            failure = CheckFailed if self.verdict == "different" else CouldNotVerify
-            raise failure(f"{self.verdict}: {self.reason}", report or self)
+            raise self.failure(self if report is None else report)
+
+    def failure(self, report: object) -> CheckFailed | CouldNotVerify:
+        return (CheckFailed if self.verdict == "different" else CouldNotVerify)(
+            f"{self.verdict}: {self.reason}", report
+        )
+
+    @classmethod
+    def of(cls, failure: CheckFailed | CouldNotVerify) -> VerifyReport:
+        return cls("different" if isinstance(failure, CheckFailed) else "could not verify", str(failure))
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,7 @@ class Outcome:
     """What became of one BatchNorm: where it went, or why it stays."""
 
     name: str
-    action: Literal["folded", "merged", "kept"]
+    action: Action
     detail: str
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,10 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from bnfold import limits
 from bnfold.errors import BadInput, root_cause
+from bnfold.graph.structure import check_structure
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
+Body = onnx.GraphProto | onnx.FunctionProto
 
 # onnx-ir warns about what it repairs or skips. Whatever matters of that is checked here.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -71,15 +73,19 @@ def reopen(file: ModelFile, path: Path | None = None) -> Document:
     """Parse a file anew. `path` says where its external data is to be looked for, if that is not yet known."""
     proto = _parse(file)
     try:
-        graphs = list(graphs_of(proto))
-        if path and (data_files := _locate_data(external_tensors(graphs), path)):
-            file = ModelFile(file.name, proto.SerializeToString(), data_files)
-        elif not file.data_files and not path and external_tensors(graphs):
-            raise ValueError("its external data is not loaded; pass the path of the file instead")
+        graphs = list(_graphs_of(proto))
+        if external := _external_tensors(graphs):
+            home = path or (file.folder and file.folder / "model")
+            if not home:
+                raise ValueError("its external data is not loaded; pass the path of the file instead")
+            paths = [_find_data(tensor, home) for tensor in external]
+            folder = _common_folder(paths)
+            _relocate(external, (path.relative_to(folder) for path in paths))
+            file = ModelFile(file.name, proto.SerializeToString(), frozenset(paths))
+            _relocate(external, paths)
         extras = _set_aside(proto, graphs)
         model = ir.serde.deserialize_model(proto)
-        for graph in (model.graph, *(function.graph for function in model.functions.values())):
-            ir.external_data.set_base_dir(graph, file.folder or "")
+        check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer})
     except (ir.serde.SerdeError, OSError, TypeError, ValueError) as error:
         raise BadInput(f"cannot read {file.name}: {root_cause(error)}") from None
     return Document(file, model, extras)
@@ -111,12 +117,14 @@ def _parse(file: ModelFile) -> onnx.ModelProto:
         kinds = [_CHECKPOINT]
     if not file.data:
         kinds = ["empty"]
-    raise BadInput(f"{file.name} is not an ONNX model: it is {kinds[0] if kinds else 'cut short, damaged or another format'}")
+    raise BadInput(
+        f"{file.name} is not an ONNX model: it is {kinds[0] if kinds else 'cut short, damaged or another format'}"
+    )
 
 
-def graphs_of(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+def _graphs_of(proto: onnx.ModelProto) -> Iterator[Body]:
     """The main graph, then every function and subgraph."""
-    level: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    level: list[Body] = [proto.graph, *proto.functions]
     for _ in range(limits.NESTING + 1):
         yield from level
         attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
@@ -125,50 +133,51 @@ def graphs_of(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.Functio
         raise ValueError(f"its subgraphs are nested deeper than the limit of {limits.NESTING}")
 
 
-def external_tensors(graphs: list[onnx.GraphProto | onnx.FunctionProto]) -> list[onnx.TensorProto]:
+def _external_tensors(graphs: list[Body]) -> list[onnx.TensorProto]:
     tensors = [t for graph in graphs for t in getattr(graph, "initializer", ())]
-    tensors += [a.t for graph in graphs for node in graph.node for a in node.attribute if a.HasField("t")]
+    attributes = (attribute for graph in graphs for node in graph.node for attribute in node.attribute)
+    tensors += [t for a in attributes for t in ([a.t] if a.HasField("t") else a.tensors)]
     return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
-def _locate_data(tensors: list[onnx.TensorProto], model: Path) -> frozenset[Path]:
-    """Check each tensor's data file, and point the tensor at it past any symbolic links."""
+def _find_data(tensor: onnx.TensorProto, model: Path) -> Path:
+    """The file that holds a tensor, past any symbolic links."""
+    stored = ir.serde.deserialize_tensor(tensor)
+    assert isinstance(stored, ir.ExternalTensor)
     # A model hub's cache links both the model and its data into one folder of blobs.
     homes = (model.parent.resolve(), model.resolve().parent)
-    found: list[Path] = []
-    for tensor in tensors:
-        stored = ir.serde.deserialize_tensor(tensor)
-        assert isinstance(stored, ir.ExternalTensor)
-        paths = [Path(os.path.realpath(home / stored.location)) for home in homes]
-        path = next(filter(Path.exists, paths), paths[0])
-        if not any(path.is_relative_to(home) for home in homes):
-            raise ValueError(f"its external data '{stored.location}' lies outside the model's folder")
-        if not path.is_file():
-            raise ValueError(f"its external data file '{stored.location}' is missing")
-        if stored.length not in (None, stored.nbytes):
-            raise ValueError(f"the external data of '{tensor.name}' has the wrong length for its shape")
-        if path.stat().st_size < (stored.offset or 0) + stored.nbytes:
-            raise ValueError(f"its external data file '{stored.location}' is too short to hold '{tensor.name}'")
-        found.append(path)
-    files = frozenset(found)
-    folder = _common_folder(files or frozenset([model]))
-    for tensor, path in zip(tensors, found, strict=True):
+    paths = [Path(os.path.realpath(home / stored.location)) for home in homes]
+    path = next(filter(Path.exists, paths), paths[0])
+    if not any(path.is_relative_to(home) for home in homes):
+        raise ValueError(f"its external data '{stored.location}' lies outside the model's folder")
+    if not path.is_file():
+        raise ValueError(f"its external data file '{stored.location}' is missing")
+    if stored.length not in (None, stored.nbytes):
+        raise ValueError(f"the external data of '{tensor.name}' has the wrong length for its shape")
+    if path.stat().st_size < (stored.offset or 0) + stored.nbytes:
+        raise ValueError(f"its external data file '{stored.location}' is too short to hold '{tensor.name}'")
+    return path
+
+
+def _relocate(tensors: list[onnx.TensorProto], locations: Iterable[Path]) -> None:
+    for tensor, location in zip(tensors, locations, strict=True):
         for entry in tensor.external_data:
             if entry.key == "location":
-                entry.value = path.relative_to(folder).as_posix()
-    return files
+                entry.value = location.as_posix()
 
 
-def _common_folder(files: frozenset[Path]) -> Path:
-    return Path(os.path.commonpath([path.parent for path in files]))
+def _common_folder(files: Iterable[Path]) -> Path:
+    return Path(os.path.commonpath({path.parent for path in files}))
 
 
-def _set_aside(proto: onnx.ModelProto, graphs: list[onnx.GraphProto | onnx.FunctionProto]) -> onnx.ModelProto:
+def _set_aside(proto: onnx.ModelProto, graphs: list[Body]) -> onnx.ModelProto:
     """Take out map types, sparse initializers and training graphs, on which onnx-ir raises or which it drops."""
     graph = proto.graph
     if any(getattr(inner, "sparse_initializer", None) for inner in graphs[1:]):
         raise ValueError("sparse initializers inside a subgraph are not supported")
-    if any(onnx.TensorProto.EXTERNAL in (t.values.data_location, t.indices.data_location) for t in graph.sparse_initializer):
+    if any(
+        onnx.TensorProto.EXTERNAL in (t.values.data_location, t.indices.data_location) for t in graph.sparse_initializer
+    ):
         raise ValueError("sparse initializers with external data are not supported")
     extras = onnx.ModelProto(training_info=proto.training_info)
     extras.graph.sparse_initializer.extend(graph.sparse_initializer)
@@ -183,4 +192,4 @@ def _set_aside(proto: onnx.ModelProto, graphs: list[onnx.GraphProto | onnx.Funct
 def _holds_map(kind: onnx.TypeProto) -> bool:
     while (which := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, which).elem_type
-    return which == "map_type"
+    return kind.HasField("map_type")

@@ -17,9 +17,10 @@ from bnfold.errors import BadInput
 from bnfold.graph.loading import ModelFile, load
 
 _SMALLEST_EXTERNAL_BYTES = 1024
+_MOST_INLINE_BYTES = limits.PROTOBUF_BYTES - 2**25  # leaves room for the nodes
 
 
-def to_proto(model: ir.Model, extras: onnx.ModelProto | None = None) -> onnx.ModelProto:
+def _to_proto(model: ir.Model, extras: onnx.ModelProto | None = None) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
     if extras:
         proto.graph.sparse_initializer.extend(extras.graph.sparse_initializer)
@@ -29,6 +30,13 @@ def to_proto(model: ir.Model, extras: onnx.ModelProto | None = None) -> onnx.Mod
                 info.CopyFrom(originals.get(info.name, info))
         proto.graph.value_info.extend(extras.graph.value_info)
     return proto
+
+
+def in_memory(model: ir.Model, extras: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with all its weights inside."""
+    if weight_bytes(model) > _MOST_INLINE_BYTES:
+        raise BadInput("the model is over 2 GiB, so it cannot be returned in memory: give an output path")
+    return _to_proto(ir.external_data.load_to_model(model), extras)
 
 
 class Draft:
@@ -45,12 +53,12 @@ class Draft:
         """Write the model, as one file unless `external` is set or its weights need more."""
         data_path = self._scratch / self._data_name
         data_path.unlink(missing_ok=True)
-        if external or too_large_for_one_file(model):
+        if external or weight_bytes(model) > _MOST_INLINE_BYTES:
             ir.external_data.unload_from_model(
                 model, self._scratch, self._data_name, size_threshold_bytes=_SMALLEST_EXTERNAL_BYTES,
                 convert_attributes=True,
             )  # fmt: skip
-        data = to_proto(model, extras).SerializeToString()
+        data = _to_proto(model, extras).SerializeToString()
         (self._scratch / self.target.name).write_bytes(data)
         return ModelFile(str(self.target), data, frozenset([data_path.resolve()] if data_path.exists() else []))
 
@@ -93,7 +101,6 @@ def drafting(target: Path) -> Iterator[Draft]:
         raise BadInput(f"cannot write {target}: {error.strerror or error}") from None
 
 
-def too_large_for_one_file(model: ir.Model) -> bool:
+def weight_bytes(model: ir.Model) -> int:
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    room_for_nodes = 2**25
-    return sum(tensor.nbytes for tensor in tensors if tensor) > limits.PROTOBUF_BYTES - room_for_nodes
+    return sum(tensor.nbytes for tensor in tensors if tensor and tensor.dtype != ir.DataType.STRING)

@@ -1,0 +1,152 @@
+"""The map `scale * x + shift`, which is all that a BatchNorm is at inference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.dims import Shape, fixed, product, ratio
+
+Array = NDArray[Any]
+
+_LARGEST_MAP = 2**24
+
+
+class Affine:
+    """A map whose float64 scale and shift broadcast against a tensor, so axes count from the end.
+
+    Both have size 1 on each axis along which they do not vary, and no leading axes of that size.
+    """
+
+    __slots__ = ("scale", "shift")
+
+    def __init__(self, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> None:
+        self.scale, self.shift = _compact(scale), _compact(shift)
+
+    @property
+    def scales(self) -> bool:
+        return self.scale.ndim > 0 or bool(self.scale != 1)
+
+    @property
+    def shifts(self) -> bool:
+        return self.shift.ndim > 0 or bool(self.shift != 0)
+
+    @property
+    def is_identity(self) -> bool:
+        return not (self.scales or self.shifts)
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.scale).all() and np.isfinite(self.shift).all())
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        """The length of each axis along which the map varies."""
+        return {i - part.ndim: n for part in (self.scale, self.shift) for i, n in enumerate(part.shape) if n != 1}
+
+    def fits(self, shape: Shape | None) -> bool:
+        """Whether the map is known to leave a tensor's shape as it is."""
+        dims = shape or ()
+        return all(-axis <= len(dims) and dims[axis] == n for axis, n in self.sizes.items())
+
+    def __call__(self, x: Array) -> Array:
+        return np.asarray(self.scale * x.astype(np.float64) + self.shift)
+
+    def then(self, after: Affine) -> Affine:
+        return Affine(after.scale * self.scale, after.scale * self.shift + after.shift)
+
+    def undoing(self, done: Affine) -> Affine:
+        """What is left of this map for a tensor that `done` has already been applied to."""
+        scale = np.where(self.scale == done.scale, 1.0, self.scale / done.scale)
+        return Affine(scale, self.shift - scale * done.shift)
+
+    def rearranged(self, move: Callable[[Array], Array], rank: int) -> Affine:
+        """The map with `move` applied to scale and shift, each given all `rank` axes."""
+        return Affine(*(move(np.array(part, ndmin=rank)) if part.ndim else part for part in (self.scale, self.shift)))
+
+    def channels(self, axis: int, count: int) -> tuple[Array, Array]:
+        """Scale and shift as flat arrays, each with one number for each channel or one for all."""
+        if self.sizes not in ({}, {axis: count}):
+            raise Blocked("has its channels on another axis")
+        return self.scale.ravel(), self.shift.ravel()
+
+    def take(self, indices: Array, axis: int, rank: int) -> Affine:
+        """The map for a selection of the tensor."""
+        return self.rearranged(lambda part: part.take(indices, axis) if part.shape[axis] > 1 else part, rank)
+
+    def spread(self, indices: Array, axis: int, length: int, rank: int) -> Affine:
+        """The map for a whole axis that does this to `indices`, and nothing to the rest."""
+        if length > _LARGEST_MAP:
+            raise Blocked("has an axis that is too long to follow")
+
+        def place(part: Array, neutral: float) -> Array:
+            part = np.moveaxis(np.array(part, ndmin=rank), axis, 0)
+            whole = np.full((length, *part.shape[1:]), neutral)
+            whole[indices] = part
+            return np.moveaxis(whole, 0, axis)
+
+        return Affine(place(self.scale, 1.0), place(self.shift, 0.0))
+
+    def reshaped(self, old: Shape, new: Shape) -> Affine:
+        return self.rearranged(lambda part: _reshape(part, old, new), len(old))
+
+
+def along(axis: int, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> Affine:
+    """A map from flat arrays, for a (negative) axis."""
+    shape = (-1,) + (1,) * (-axis - 1)
+    return Affine(np.reshape(scale, shape), np.reshape(shift, shape))
+
+
+def joined(maps: Sequence[Affine], lengths: Sequence[int], axis: int, rank: int) -> Affine:
+    """The map for a concatenation."""
+
+    def join(parts: list[Array]) -> Array:
+        shape = list(np.broadcast_shapes((1,) * rank, *(np.array(p, ndmin=rank).take([0], axis).shape for p in parts)))
+        pieces = []
+        for part, shape[axis] in zip(parts, lengths, strict=True):
+            pieces.append(np.broadcast_to(part, shape))
+        return np.concatenate(pieces, axis)
+
+    if sum(lengths) > _LARGEST_MAP:
+        raise Blocked("has an axis that is too long to follow")
+    return Affine(join([m.scale for m in maps]), join([m.shift for m in maps]))
+
+
+def _compact(values: ArrayLike) -> Array:
+    array = np.asarray(values, np.float64)
+    if array.size == 1:
+        return array.reshape(())
+    for axis, length in enumerate(array.shape):
+        # The two ends nearly always differ, which saves looking at the rest.
+        if length > 1 and (array.size != length or array.item(0) == array.item(-1)):
+            first = array.take([0], axis)
+            array = first if (array == first).all() else array
+    while array.ndim and array.shape[0] == 1:
+        array = array.reshape(array.shape[1:])
+    return array
+
+
+def _reshape(part: Array, old: Shape, new: Shape) -> Array:
+    """Seen flat, a part is a pattern whose entries each repeat. Find the fewest new axes that hold whole patterns."""
+    varying = [axis for axis, length in enumerate(part.shape) if length > 1]
+    first, last = varying[0], varying[-1] + 1
+    block = fixed(old[first:last])
+    runs = [(start, stop, fixed(new[start:stop])) for start, stop in combinations(range(len(new) + 1), 2)]
+    candidates = sorted((int(np.prod(run)), start, stop, run) for start, stop, run in runs if run)
+    for size, start, stop, run in candidates if block else ():
+        copies = ratio(size, product(old[first:last]))
+        repeats = ratio(product(old[last:]), product(new[stop:]))
+        if not isinstance(repeats, int) and (tiles := ratio(product(old[:first]), product(new[:start]))):
+            repeats = copies and ratio(copies, tiles)
+        if copies and repeats and isinstance(repeats, int) and ratio(copies, repeats) and size <= _LARGEST_MAP:
+            pattern = np.broadcast_to(part.reshape(part.shape[first:last]), block or ()).repeat(repeats)
+            return np.tile(pattern, size // pattern.size).reshape(run + (1,) * (len(new) - stop))
+    raise Blocked("mixes the channels with an axis of open size")
+
+
+IDENTITY = Affine()

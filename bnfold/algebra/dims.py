@@ -1,0 +1,66 @@
+"""Tensor sizes that may be open, kept as products so that a reshape can be followed under a dynamic batch."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count
+
+_symbols = count()
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    """A whole number times some sizes that are only known at run time."""
+
+    factor: int
+    symbols: tuple[int, ...]
+
+    def __mul__(self, other: Dim) -> Dim:
+        factor, symbols = _parts(other)
+        return _join(self.factor * factor, self.symbols + symbols)
+
+    __rmul__ = __mul__
+
+
+Dim = int | Open
+Shape = tuple[Dim, ...]
+
+
+def unknown() -> Open:
+    return Open(1, (next(_symbols),))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return math.prod(dims)
+
+
+def ratio(top: Dim, bottom: Dim) -> Dim | None:
+    """The quotient, if the division is known to leave no remainder."""
+    (top_factor, top_symbols), (bottom_factor, bottom_symbols) = _parts(top), _parts(bottom)
+    if not bottom_factor or top_factor % bottom_factor:
+        return None
+    left = Counter(top_symbols)
+    left.subtract(bottom_symbols)
+    return None if -left else _join(top_factor // bottom_factor, tuple(left.elements()))
+
+
+def fixed(shape: Iterable[Dim] | None) -> tuple[int, ...] | None:
+    """The shape, if none of it is open."""
+    if shape is None:
+        return None
+    dims = tuple(shape)
+    sizes = tuple(dim for dim in dims if isinstance(dim, int))
+    return sizes if len(sizes) == len(dims) else None
+
+
+def _parts(dim: Dim) -> tuple[int, tuple[int, ...]]:
+    return (dim.factor, dim.symbols) if isinstance(dim, Open) else (int(dim), ())
+
+
+def _join(factor: int, symbols: tuple[int, ...]) -> Dim:
+    if len(symbols) > 16:  # repeated squaring must not grow without end
+        return unknown()
+    return Open(factor, tuple(sorted(symbols))) if factor and symbols else factor

@@ -1,0 +1,48 @@
+"""A BatchNorm that may have to stay, and can take in other maps meanwhile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bnfold.algebra.affine import Affine, Array, along
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """The map, with the statistics of its input."""
+
+    map: Affine
+    axis: int
+    mean: Array
+    variance: Array
+    epsilon: float
+
+    @classmethod
+    def of(cls, gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, axis: int) -> Norm:
+        scale = gamma / np.sqrt(variance + epsilon)
+        return cls(along(axis, scale, beta - scale * mean), axis, mean, variance, epsilon)
+
+    @property
+    def input_size(self) -> float:
+        """The root mean square of the input."""
+        return float(np.sqrt(np.mean(self.variance + self.epsilon + self.mean**2)))
+
+    def after(self, step: Affine) -> Norm:
+        step.channels(self.axis, self.mean.size)
+        return replace(self, map=self.map.then(step))
+
+    def before(self, step: Affine) -> Norm:
+        """A map, followed by this BatchNorm. The statistics follow the input wherever that is well defined."""
+        scale, shift = step.channels(self.axis, self.mean.size)
+        usable = (np.abs(scale) > 1e-2) & (np.abs(scale) < 1e2)
+        mean = np.where(usable, (self.mean - shift) / scale, self.mean)
+        variance = np.where(usable, self.variance / scale**2, self.variance)
+        return replace(self, map=step.then(self.map), mean=mean, variance=variance)
+
+    def parameters(self, dtype: np.dtype[np.generic]) -> tuple[Array, Array, Array, Array]:
+        """Gamma, beta, mean and variance, the first two making up for the rounding of the statistics."""
+        mean, variance = (values.astype(dtype).astype(np.float64) for values in (self.mean, self.variance))
+        scale, shift = self.map.channels(self.axis, mean.size)
+        return scale * np.sqrt(variance + self.epsilon), shift + scale * mean, mean, variance

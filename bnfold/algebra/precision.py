@@ -1,0 +1,74 @@
+"""What each floating-point type can hold, and how results are rounded into it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bnfold.algebra.affine import Affine, Array
+from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.linear import Linear
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: np.dtype[Any]
+    tolerance: float  # verification's default
+    offset: float  # how many times its own size a tensor may be shifted, if that must be undone
+    gain: float  # how far a tensor may be scaled, either way
+    floor: float  # the largest magnitude that is stored as zero
+    reach: float  # the largest activation that a model is taken to have
+
+    def rounded(self, values: Array, factor: Array | float = 1.0) -> Array:
+        """`values * factor`, computed in float64 and rounded once."""
+        result = np.empty_like(values, self.dtype)
+        np.multiply(values, factor, out=result, dtype=np.float64, casting="same_kind")
+        if self.dtype != np.float16:  # subnormal numbers make a CPU several times slower
+            np.copyto(result, 0, where=np.abs(result) < self.floor)
+        return result
+
+    def check_array(self, values: Array) -> None:
+        peak = np.abs(values).max(initial=0)
+        self._check(peak, self.floor, peak)
+
+    def check_layer(self, layer: Linear) -> None:
+        in_scale, bias = np.abs(layer.in_scale), np.abs(layer.bias).max()
+        peak = (layer.weights.peaks * np.abs(layer.out_scale)).max()
+        # A small scale on an input means that input may be large, and with it any error in its weights.
+        smallest = max(in_scale.min(initial=1.0, where=in_scale > 0), 1 / self.reach)
+        self._check(np.maximum(peak * in_scale.max(), bias), self.floor / smallest, peak and max(peak, bias))
+
+    def _check(self, largest: float, loss: float, size: float) -> None:
+        limits = np.finfo(self.dtype)
+        if not largest <= float(limits.max):
+            raise Blocked(f"would get weights that overflow {self.dtype}")
+        if size and loss > size * float(limits.eps):
+            raise Blocked(f"would get weights that underflow {self.dtype}")
+
+    def check_gain(self, step: Affine) -> None:
+        if (gain := np.abs(step.scale).max()) > self.gain:
+            raise Blocked(f"would give values {gain:.3g} times as large, too much for {self.dtype}")
+
+    def check_inverse(self, step: Affine, size: float) -> None:
+        """Make sure that a tensor of about `size` can be had back from what the map makes of it."""
+        scale = np.abs(step.scale)
+        if scale.min() * self.gain < 1 or scale.max() > self.gain:
+            extreme = scale.min() if scale.min() * self.gain < 1 else scale.max()
+            raise Blocked(f"would have to undo a scale of {extreme:.3g}, which is not safe in {self.dtype}")
+        if (offset := (np.abs(step.shift) / scale).max()) > self.offset * size:
+            raise Blocked(f"would have to undo a shift of {offset:.3g}, which loses too many digits in {self.dtype}")
+
+
+def _precision(kind: type[np.floating[Any]], **bounds: float) -> tuple[np.dtype[Any], Precision]:
+    return np.dtype(kind), Precision(np.dtype(kind), **bounds)
+
+
+PRECISIONS = dict(
+    [
+        _precision(np.float16, tolerance=1e-2, offset=4, gain=16, floor=2.0**-25, reach=65504),
+        _precision(np.float32, tolerance=1e-4, offset=64, gain=1e4, floor=2.0**-126, reach=1e12),
+        _precision(np.float64, tolerance=1e-9, offset=1e4, gain=1e8, floor=2.0**-1022, reach=1e100),
+    ]
+)

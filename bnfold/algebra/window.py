@@ -1,0 +1,108 @@
+"""Where a convolution's taps fall on its input."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from bnfold.algebra.dims import Dim
+
+
+class Taps(NamedTuple):
+    """The taps along one axis, and the zeros added before and after it."""
+
+    number: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.number - 1) * self.dilation + 1
+
+    @property
+    def offsets(self) -> range:
+        """The input positions that output 0 reads."""
+        return range(-self.before, self.span - self.before, self.dilation)
+
+    def outputs(self, size: Dim) -> int:
+        """The output's length. For an open size, a number that is equal only where the lengths always are."""
+        slack = self.before + self.after - self.span
+        return (size + slack) // self.stride + 1 if isinstance(size, int) else slack
+
+    def same_padded(self, size: Dim, extra_after: bool) -> Taps | None:
+        """The taps under ONNX's SAME padding, unless that depends on an open size."""
+        if isinstance(size, int):
+            total = self.span - 1 - (size - 1) % self.stride
+        elif self.stride == 1 or (self.span, self.stride) == (1, 2):
+            total = self.span - 1
+        else:
+            return None
+        if total < -1:  # runtimes disagree on whether this crops
+            return None
+        half, rest = max(total, 0) // 2, (max(total, 0) + 1) // 2
+        return self._replace(before=half, after=rest) if extra_after else self._replace(before=rest, after=half)
+
+    def union(self, other: Taps, size: Dim) -> Taps | None:
+        """The fewest evenly spaced taps that include both, if both give outputs at the same places."""
+        if self.stride != other.stride or self.outputs(size) != other.outputs(size):
+            return None
+        offsets = {*self.offsets, *other.offsets}
+        low, high = min(offsets), max(offsets)
+        dilation = math.gcd(*(offset - low for offset in offsets)) or 1
+        after = self.after + high - self.offsets[-1]
+        return Taps((high - low) // dilation + 1, self.stride, dilation, -low, after)
+
+    def within(self, wider: Taps) -> slice:
+        start = (wider.before - self.before) // wider.dilation
+        step = self.dilation // wider.dilation if self.number > 1 else 1
+        return slice(start, start + (self.number - 1) * step + 1, step)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The taps on every spatial axis; a dense layer has none.
+
+    `special` holds settings that taps cannot express: SAME padding of an open size, or all those of a
+    transposed convolution. Such a window combines only with an equal one.
+    """
+
+    axes: tuple[Taps, ...] = ()
+    special: str = ""
+    transposed: bool = False
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return tuple(taps.number for taps in self.axes)
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.special) or any(taps.before or taps.after for taps in self.axes)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(taps.number == taps.stride == 1 for taps in self.axes)
+
+    def padded(self, before: tuple[int, ...], after: tuple[int, ...]) -> Window:
+        axes = zip(self.axes, before, after, strict=True)
+        return replace(self, axes=tuple(t._replace(before=t.before + b, after=t.after + a) for t, b, a in axes))
+
+    def union(self, other: Window, sizes: tuple[Dim, ...]) -> Window | None:
+        if self == other:
+            return self
+        if self.special or other.special or len(self.axes) != len(other.axes):
+            return None
+        axes = [a.union(b, size) for a, b, size in zip(self.axes, other.axes, sizes, strict=True)]
+        return Window(tuple(filter(None, axes))) if all(axes) else None
+
+    def then(self, after: Window) -> Window | None:
+        """The window of two layers in a row, where one of them reads single positions."""
+        if self.special or after.special or len(self.axes) != len(after.axes):
+            return None
+        if self.is_pointwise:
+            return after.padded(tuple(t.before for t in self.axes), tuple(t.after for t in self.axes))
+        if after.is_pointwise and not after.is_padded:
+            return self
+        return None

@@ -1,0 +1,106 @@
+"""onnxruntime sessions, set up the same way for every command."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from threading import Timer
+from typing import Any
+
+import onnx
+
+from bnfold import limits
+from bnfold.algebra.affine import Array
+from bnfold.errors import BadInput, CouldNotVerify, root_cause
+from bnfold.graph.loading import ModelFile
+
+Feeds = dict[str, Array]
+Libraries = Iterable[str | os.PathLike[str]]
+
+CPU = "CPUExecutionProvider"
+_SILENT = 4  # every failure arrives as an exception too
+
+
+class RunFailed(CouldNotVerify):
+    """A model loads, but fails on some inputs."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    custom_ops: tuple[str | os.PathLike[str], ...] = ()
+    optimise: bool = False
+    provider: str = CPU
+    threads: int = 0  # all cores
+
+    def open(self, file: ModelFile, probes: Iterable[str] = ()) -> "Session":
+        """A session that gives the inner tensors `probes` as further outputs."""
+        import onnxruntime as ort  # not at the top, since `inspect` and `--no-verify` can do without it
+
+        options = ort.SessionOptions()
+        options.log_severity_level = _SILENT
+        options.intra_op_num_threads = self.threads
+        # Threads that spin would take time from whichever session runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not self.optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if file.folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.folder))
+        for library in self.custom_ops:
+            try:
+                options.register_custom_ops_library(os.path.abspath(library))  # noqa: PTH100
+            except Exception as error:  # onnxruntime's errors share no base class
+                raise BadInput(f"cannot load the custom operators in {library}: {_explain(error)}") from None
+        # Protobuf merges messages that follow one another, so the weights need not be parsed and written again.
+        extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in probes]))
+        try:
+            session = ort.InferenceSession(
+                file.data + extra.SerializeToString(), options, [self.provider], enable_fallback=0
+            )
+        except Exception as error:
+            raise CouldNotVerify(f"onnxruntime cannot load {file.name}: {_explain(error)}") from None
+        if session.get_providers()[0] != self.provider:
+            raise BadInput(f"{self.provider} is installed, but could not start")
+        return Session(file.name, session, ort.RunOptions)
+
+
+@dataclass(frozen=True)
+class Session:
+    name: str
+    native: Any
+    _run_options: Any
+
+    def run(self, feeds: Feeds, names: Sequence[str] | None = None) -> dict[str, Any]:
+        names = names or [output.name for output in self.native.get_outputs()]
+        options = self._run_options()
+        options.log_severity_level = _SILENT
+        watchdog = Timer(limits.RUN_SECONDS, setattr, (options, "terminate", True))
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            return dict(zip(names, self.native.run(names, feeds, options), strict=True))
+        except Exception as error:
+            if options.terminate:
+                raise CouldNotVerify(f"{self.name} ran past the limit of {limits.RUN_SECONDS} seconds") from None
+            raise RunFailed(f"onnxruntime cannot run {self.name}: {_explain(error)}") from None
+        finally:
+            watchdog.cancel()
+
+
+def find_provider(name: str) -> str:
+    """The full name of an installed provider; `cuda` will do for CUDAExecutionProvider."""
+    import onnxruntime as ort
+
+    # Azure's provider only calls remote models, and would leave every node to the CPU.
+    installed = [provider for provider in ort.get_available_providers() if provider != "AzureExecutionProvider"]
+    for provider in installed:
+        if name.strip().lower() in (provider.lower(), provider.removesuffix("ExecutionProvider").lower()):
+            return str(provider)
+    raise BadInput(f"onnxruntime has no provider '{name}' here, only {', '.join(installed)}")
+
+
+def _explain(error: Exception) -> str:
+    """onnxruntime's message, less its status code and the places in its own source."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    return root_cause(
+        ValueError(re.sub(r"\S+\.(cc|h):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with [^\]]*\])? ", "", text))
+    )

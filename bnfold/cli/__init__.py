@@ -1,0 +1,108 @@
+"""The command line: a thin layer over the Python API."""
+
+import signal
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+import bnfold
+from bnfold.cli import options, render
+from bnfold.cli.export import export
+from bnfold.cli.options import FILE, reporting
+from bnfold.reports import BenchReport, FoldReport, VerifyReport
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="bnfold")
+def main() -> None:
+    """Fold BatchNorm and merge linear branches in ONNX models, verified with onnxruntime.
+
+    \b
+    Example:
+      bnfold export model.pt
+      bnfold fold model.onnx
+      bnfold bench model.onnx model.folded.onnx
+
+    Exit status: 0 done, 1 the models differ or a gate failed, 2 bad usage or input, 3 could not verify.
+    """
+    # A pipeline stops a job with SIGTERM, which should clean up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+main.add_command(export)
+
+
+@main.command()
+@click.argument("model", type=FILE)
+@options.output_option
+@click.option("--no-verify", "verify", flag_value=False, default=True, help="Write the result without checking it.")
+@options.rewrite_options
+@click.option("--require-all", is_flag=True, help="Exit with 1 if any BatchNorm stays.")
+@click.option("--bench", is_flag=True, help="Also compare latency before and after.")
+@options.tolerance_option
+@options.input_options
+@options.custom_ops_option
+@reporting(render.show_fold)
+def fold(model: Path, output: Path | None, **settings: Any) -> FoldReport:
+    """Fold, verify, and only then write MODEL.folded.onnx.
+
+    \b
+    Example:
+      bnfold fold model.onnx -o deploy/model.onnx --require-all
+    """
+    return bnfold.fold(model, output or model.parent / f"{model.stem}.folded.onnx", **settings)
+
+
+@main.command()
+@click.argument("model", type=FILE)
+@options.rewrite_options
+@reporting(partial(render.show_fold, every_batchnorm=True))
+def inspect(model: Path, **settings: Any) -> FoldReport:
+    """Say what fold would do with each BatchNorm, and write nothing.
+
+    \b
+    Example:
+      bnfold inspect model.onnx --adjacent-only
+    """
+    return bnfold.inspect(model, **settings)
+
+
+@main.command()
+@click.argument("original", type=FILE)
+@click.argument("other", type=FILE)
+@options.tolerance_option
+@options.input_options
+@options.custom_ops_option
+@reporting(render.show_verification)
+def verify(original: Path, other: Path, **settings: Any) -> VerifyReport:
+    """Say whether two models compute the same.
+
+    \b
+    Example:
+      bnfold verify model.onnx model.folded.onnx --inputs samples.npz
+    """
+    report = bnfold.verify(original, other, **settings)
+    report.require()
+    return report
+
+
+@main.command()
+@click.argument("original", type=FILE)
+@click.argument("other", type=FILE)
+@click.option("--threads", type=int, default=1, show_default=True, help="Threads for each model.")
+@click.option("--provider", default="cpu", show_default=True, help="An onnxruntime execution provider, such as cuda.")
+@click.option("--min-speedup", type=float, metavar="X", help="Exit with 1 if the speed-up is clearly below X.")
+@click.option("--plot", type=FILE, metavar="FILE", help="Draw both latency distributions (.png, .svg or .pdf).")
+@options.input_options
+@options.custom_ops_option
+@reporting(render.show_bench)
+def bench(original: Path, other: Path, **settings: Any) -> BenchReport:
+    """Compare the latency of two models.
+
+    \b
+    Example:
+      bnfold bench model.onnx model.folded.onnx --min-speedup 1.0 --plot latency.png
+    """
+    return bnfold.bench(original, other, **settings)

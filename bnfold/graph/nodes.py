@@ -1,0 +1,72 @@
+"""Small questions about one node or value."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+BATCHNORM = "BatchNormalization"
+SHAPE_READERS = frozenset({"Shape", "Size"})
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def op(node: ir.Node | None) -> str:
+    """The type of a standard operator, and "" for anything else."""
+    return node.op_type if node is not None and not node.domain else ""
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An input that may be left out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def required(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator's schema guarantees."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def name_of(node: ir.Node) -> str:
+    """Many exporters name no nodes, and then the first output stands in."""
+    return str(node.name or (node.outputs[0].name if node.outputs else ""))
+
+
+def describe(node: ir.Node) -> str:
+    return f"{node.op_type} '{name_of(node)}'"
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that depend on the numbers in a tensor, once for each use."""
+    return [use.node for use in value.uses() if use.node.op_type not in SHAPE_READERS]
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that needs a tensor in any way, if it is in the tensor's own graph."""
+    nodes = [use.node for use in value.uses()]
+    is_private = len(nodes) == 1 and not value.is_graph_output() and nodes[0].graph is value.graph
+    return nodes[0] if is_private else None
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attr in node.attributes.data.values():
+        if attr.type in (_GRAPH, _GRAPHS) and attr.value is not None:
+            found += [attr.value] if attr.type == _GRAPH else attr.value
+    return found
+
+
+def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Each node, after the nodes of its subgraphs, since its outputs depend on them."""
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from walk(inner)
+        yield node
+
+
+def computed_names(graph: ir.Graph) -> set[str | None]:
+    return {value.name for node in graph for value in node.outputs} - {""}

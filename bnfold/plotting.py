@@ -1,0 +1,43 @@
+"""The picture of `bench --plot`."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from bnfold.errors import BadInput
+from bnfold.reports import BenchReport
+from bnfold.text import printable
+
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+_COLOURS = ("tab:gray", "tab:blue")
+
+
+def check_format(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise BadInput(f"cannot plot to {path}: its name must end in one of {', '.join(_FORMATS)}")
+
+
+def draw(report: BenchReport, names: tuple[str, str], path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    timings = {"on": report.optimiser_on, "off": report.optimiser_off}
+    for axes, (state, timing) in zip(figure.subplots(1, 2), timings.items(), strict=True):
+        latencies = (timing.before, timing.after)
+        # The slowest runs go into the last bin, as a few of them would squash the rest.
+        low, high = min(min(each.runs_ms) for each in latencies), 1.1 * max(each.p95_ms for each in latencies)
+        for name, latency, colour in zip(names, latencies, _COLOURS, strict=True):
+            label = f" {printable(Path(name).name)}: median {latency.median_ms:.3g} ms"  # a leading _ would hide it
+            axes.hist(np.minimum(latency.runs_ms, high), 80, range=(low, high), color=colour, alpha=0.6, label=label)
+            axes.axvline(latency.median_ms, color=colour, linewidth=1)
+        axes.set(
+            xlabel="latency (ms)", ylabel="runs", title=f"Optimiser {state}: {timing.speedup:.2f}x, {timing.verdict}"
+        )
+        for text in axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False).get_texts():
+            text.set_parse_math(False)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with warnings.catch_warnings(action="ignore"):  # about letters that the font lacks
+            figure.savefig(path, dpi=120)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None

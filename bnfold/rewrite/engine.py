@@ -1,0 +1,141 @@
+"""Applies merges and folds until none is left, and keeps an account of them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.algebra.blocked import Blocked
+from bnfold.graph.editor import Editor
+from bnfold.graph.facts import Facts
+from bnfold.graph.maps import ARITHMETIC, check_norm
+from bnfold.graph.network import Network
+from bnfold.graph.nodes import BATCHNORM, op, required
+from bnfold.graph.structure import all_nodes
+from bnfold.reports import Action, Outcome
+from bnfold.rewrite import idioms, merge, tidy
+from bnfold.rewrite.plan import plan_removal
+
+
+@dataclass(frozen=True)
+class Options:
+    merge: bool = True
+    adjacent_only: bool = False
+    keep: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, merge: bool, adjacent_only: bool, keep: str | Iterable[str]) -> "Options":
+        return cls(merge and not adjacent_only, adjacent_only, (keep,) if isinstance(keep, str) else tuple(keep))
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One step that can be checked and left out by itself. Nodes go by their position in the original."""
+
+    seed: int
+    description: str
+    touched: tuple[int, ...]
+    rescaled: tuple[ir.Value, ...] = ()
+
+
+class Rewriter:
+    def __init__(self, model: ir.Model, facts: Facts, options: Options, left_out: Mapping[int, str]) -> None:
+        self.rewrites: list[Rewrite] = []
+        self.outcomes: dict[ir.Node, Outcome] = {}
+        self.constants_folded = self.layers_merged = self.nodes_tidied = 0
+        self._model, self._options = model, options
+        self._editor = Editor(model, facts)
+        self._network = Network(facts, self._editor)
+        nodes = list(self._editor.position)
+        self._network.spared.update(idioms.fused_constants(facts, nodes))
+        self._network.spared.update({nodes[position]: reason for position, reason in left_out.items()})
+        self.unused_patterns = [pattern for pattern in options.keep if not self._spare(pattern)]
+        for node in nodes:
+            if op(node) == BATCHNORM:
+                check_norm(facts, node)
+                self._record(node, "kept", "")
+
+    def run(self) -> None:
+        """Merging goes first, as it sees through maps, while a fold might move one into a shared tensor."""
+        options = self._options
+        with np.errstate(all="ignore"):  # results that are not finite are caught where they matter
+            done = -1
+            while done < (done := len(self.rewrites)):
+                for node in self._nodes({"Pad"} if not options.adjacent_only else ()):
+                    self._absorb_padding(node)
+                for node in self._nodes({"Add", "Sub", "Sum"} if options.merge else ()):
+                    self._merge(node)
+                for node in self._nodes({BATCHNORM, *ARITHMETIC}):
+                    self._fold(node)
+            self._network.write_units()
+
+    def _nodes(self, kinds: Iterable[str]) -> Iterable[ir.Node]:
+        chosen = [node for node in all_nodes(self._model) if op(node) in kinds]
+        return (node for node in chosen if node.graph is not None)
+
+    def _spare(self, pattern: str) -> bool:
+        names = self._editor.original_name
+        matches = [node for node, name in names.items() if name == pattern or fnmatchcase(name, pattern)]
+        self._network.spared.update(dict.fromkeys(matches, "is spared by --keep"))
+        return bool(matches)
+
+    def _fold(self, node: ir.Node) -> None:
+        network, editor, is_norm = self._network, self._editor, op(node) == BATCHNORM
+        try:
+            step = network.step(node)
+            if step is None or (not is_norm and idioms.is_parameter(network.facts, node)):
+                return
+            network.precision(node.outputs[0])
+            edits = plan_removal(network, node, step, self._options.adjacent_only)
+        except Blocked as blocked:
+            if is_norm:
+                self._record(node, "kept", f"it {blocked}")
+            return
+        for absorber, unit in edits.units.items():
+            network.set_unit(absorber, unit)
+        for (reader, index), array in edits.constants.items():
+            editor.set_array(reader, index, array, network.precision(required(reader, index)))
+        for value in edits.changed:
+            editor.rename(value)
+        source = required(node, step.operand)
+        editor.replace(node.outputs[0], source)
+        cancelled = tidy.cancel_layout(network, source)
+        self.nodes_tidied += len(cancelled)
+        self.constants_folded += not is_norm
+        if is_norm:
+            self._record(node, "folded", self._list([*edits.units, *(reader for reader, _ in edits.constants)]))
+        self._log(node, "folding", edits.visited + cancelled, tuple(edits.changed))
+
+    def _merge(self, root: ir.Node) -> None:
+        if not merge.is_root(self._network, root):
+            return
+        merges, others = merge.plan_merges(self._network, root)
+        if not merges:
+            return
+        for each in merges:
+            nodes = [node for branch in each.branches for node in branch.nodes if node is not each.host]
+            self.layers_merged += len(each.branches) - 1
+            for node in nodes:
+                if op(node) == BATCHNORM:
+                    self._record(node, "merged", self._list([each.host]))
+        merge.apply_merges(self._network, root, merges, others)
+        self._log(root, "merging at", [root])
+
+    def _absorb_padding(self, pad: ir.Node) -> None:
+        if convs := tidy.absorb_padding(self._network, pad):
+            self.nodes_tidied += 1
+            self._log(pad, "folding", convs)
+
+    def _list(self, absorbers: list[ir.Node]) -> str:
+        names = [self._editor.describe(node) for node in dict.fromkeys(absorbers)]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return f"into {', '.join(names[:3])}{more}" if names else "it had no effect"
+
+    def _record(self, node: ir.Node, action: Action, detail: str) -> None:
+        self.outcomes[node] = Outcome(self._editor.original_name[node], action, detail)
+
+    def _log(self, seed: ir.Node, verb: str, touched: list[ir.Node], rescaled: tuple[ir.Value, ...] = ()) -> None:
+        position, description = self._editor.position, f"{verb} {self._editor.describe(seed)}"
+        self.rewrites.append(Rewrite(position[seed], description, tuple(position[n] for n in touched), rescaled))

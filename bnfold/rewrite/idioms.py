@@ -1,0 +1,108 @@
+"""Constants that look like maps, but belong to patterns that runtimes fuse. Folding them would slow a model."""
+
+import math
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from bnfold.graph.facts import Facts
+from bnfold.graph.maps import ARITHMETIC
+from bnfold.graph.nodes import op, readers
+from bnfold.graph.quantised import quantiser_of
+
+_CURVES = frozenset({"Erf", "Tanh", "Sigmoid", "HardSigmoid", "Clip"})
+_ELEMENTWISE = _CURVES | ARITHMETIC | {"Pow", "Cast"}
+_LONGEST_GATE = 12
+_GATE_FACTORS = (1 / 2, 1 / 6)  # the last step of GELU and of HardSwish
+
+
+def fused_constants(facts: Facts, nodes: list[ir.Node]) -> Iterator[tuple[ir.Node, str]]:
+    """The nodes whose constants must stay exactly as they are, with the reason."""
+    for node in nodes:
+        if op(node) in _CURVES:
+            for part in _gate_around(facts, node):
+                yield part, "is part of an activation function that runtimes fuse"
+        elif op(node) in ("Mul", "Div") and _factor(facts, node) is not None and _is_by_attention(facts, node):
+            yield node, "is the scale of an attention that runtimes fuse"
+
+
+def is_parameter(facts: Facts, node: ir.Node) -> bool:
+    """Whether a node is a MatMul's bias, or a LayerNorm's weight or bias. It may take in maps, but stays itself."""
+    source = _source(facts, node)
+    if op(node) == "Add" and source is not None and op(source) == "MatMul":
+        return len(facts.shape(source.outputs[0]) or ()) != 2
+    if op(node) == "Add" and source is not None and op(source) == "Mul":
+        node, source = source, _source(facts, source)
+    if op(source) == "Cast" and source is not None:
+        source = _source(facts, source)
+    if op(node) != "Mul" or source is None or op(source) not in ("Div", "Mul"):
+        return False
+    divisors = [value.producer() for value in _variables(facts, source)]
+    divisors += [_source(facts, n) for n in divisors if n is not None and op(n) in ("Reciprocal", "Div")]
+    return any(op(divisor) == "Sqrt" for divisor in divisors)
+
+
+def _gate_around(facts: Facts, curve: ir.Node) -> list[ir.Node]:
+    """The nodes of `x * f(x)`, where f is elementwise and holds `curve`."""
+    inputs = _variables(facts, curve)
+    for value in inputs:
+        if (node := value.producer()) is not None and op(node) in _ELEMENTWISE and len(inputs) < _LONGEST_GATE:
+            inputs += [v for v in _variables(facts, node) if v not in inputs]
+    path = [curve]
+    while len(path) < _LONGEST_GATE and (node := _only_reader(path[-1])) is not None and op(node) in ARITHMETIC:
+        path.append(node)
+        if op(node) != "Mul" or len(others := set(_variables(facts, node)) - {path[-2].outputs[0]}) != 1:
+            continue
+        (x,) = others
+        if x not in inputs and (half := x.producer()) is not None and _is_gate_factor(facts, half):
+            x, path = _variables(facts, half)[0], [half, *path]
+        if x not in inputs:
+            break
+        before = [n for v in inputs if (n := v.producer()) is not None and _depends_on(facts, n, x, inputs)]
+        last = _only_reader(node)
+        return before + path + ([last] if last is not None and _is_gate_factor(facts, last) else [])
+    return []
+
+
+def _depends_on(facts: Facts, node: ir.Node, x: ir.Value, among: list[ir.Value]) -> bool:
+    reached = _variables(facts, node)
+    for value in reached:
+        if value in among and (producer := value.producer()) is not None:
+            reached += [v for v in _variables(facts, producer) if v not in reached]
+    return x in reached
+
+
+def _is_by_attention(facts: Facts, node: ir.Node) -> bool:
+    following = _only_reader(node)
+    while op(following) == "Transpose" and following is not None:
+        following = _only_reader(following)
+    neighbours = (n for n in (following, _source(facts, node)) if n is not None)
+    return any(op(n) == "MatMul" and len(_variables(facts, n)) == 2 and not quantiser_of(n) for n in neighbours)
+
+
+def _is_gate_factor(facts: Facts, node: ir.Node) -> bool:
+    factor = _factor(facts, node)
+    return factor is not None and any(math.isclose(factor, known, rel_tol=1e-3) for known in _GATE_FACTORS)
+
+
+def _factor(facts: Facts, node: ir.Node) -> float | None:
+    """The one number by which a Mul or Div multiplies."""
+    for value in node.inputs if op(node) in ("Mul", "Div") else ():
+        if value and set(facts.shape(value) or ()) <= {1} and (constant := facts.constant(value)) is not None:
+            return float(constant.item() ** (1 if op(node) == "Mul" else -1)) if constant.item() else None
+    return None
+
+
+def _variables(facts: Facts, node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value and not facts.is_constant(value)]
+
+
+def _source(facts: Facts, node: ir.Node) -> ir.Node | None:
+    """The producer of a node's only input that is not constant."""
+    variables = _variables(facts, node)
+    return variables[0].producer() if len(variables) == 1 else None
+
+
+def _only_reader(node: ir.Node) -> ir.Node | None:
+    following = readers(node.outputs[0])
+    return following[0] if len(following) == 1 else None

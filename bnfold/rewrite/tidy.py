@@ -1,0 +1,88 @@
+"""Removes operators that folding has made needless, or that a Conv can do by itself."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.linear import Linear
+from bnfold.graph.constants import RESHAPES
+from bnfold.graph.network import Network
+from bnfold.graph.nodes import attribute, op, required, sole_reader
+from bnfold.graph.padding import padding_of
+
+_LONGEST_CHAIN = 4
+
+
+def cancel_layout(network: Network, value: ir.Value) -> list[ir.Node]:
+    """Cancel the reshapes or transposes that now meet at `value`, working outward. Returns the nodes it edited."""
+    edited: list[ir.Node] = []
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        for node in value.consumers():
+            if node.graph is None or node.inputs[0] is not value or not network.is_editable(node):
+                continue
+            if (source := _undone_reshape(network, node) or _undone_transpose(network, node)) is not None:
+                network.editor.replace(node.outputs[0], source)
+                edited.append(node)
+                waiting.append(source)
+    return edited
+
+
+def _earlier(network: Network, node: ir.Node, kinds: frozenset[str]) -> ir.Node | None:
+    earlier = required(node).producer()
+    both = earlier is not None and op(node) in kinds and op(earlier) in kinds and network.is_editable(earlier)
+    return earlier if both else None
+
+
+def _undone_reshape(network: Network, node: ir.Node) -> ir.Value | None:
+    shape, first = network.facts.shape(node.outputs[0]), node
+    for _ in range(_LONGEST_CHAIN):
+        if shape is None or (earlier := _earlier(network, first, RESHAPES)) is None:
+            break
+        if network.facts.shape(required(first := earlier)) == shape:
+            return required(first)
+    return None
+
+
+def _undone_transpose(network: Network, node: ir.Node) -> ir.Value | None:
+    if (first := _earlier(network, node, frozenset({"Transpose"}))) is None:
+        return None
+    if (shape := network.facts.shape(required(first))) is None:
+        return None
+    axes = range(len(shape))
+    inner, outer = (attribute(each, "perm") or axes[::-1] for each in (first, node))
+    order = [inner[axis] for axis in outer]
+    if order == list(axes):
+        return required(first)
+    if sole_reader(first.outputs[0]):
+        node.attributes.add(ir.AttrInt64s("perm", order))
+        network.editor.set_input(node, 0, required(first))
+    return None
+
+
+def absorb_padding(network: Network, pad: ir.Node) -> list[ir.Node]:
+    """Move a Pad of zeros into the Convs that are its only readers. Returns those."""
+    uses = pad.outputs[0].uses()
+    if pad.outputs[0].is_graph_output() or not all(op(node) == "Conv" and index == 0 for node, index in uses):
+        return []
+    with suppress(Blocked):
+        network.check_editable(pad)
+        before, after, fill = padding_of(network.facts, pad)
+        if fill != 0 or any(before[:2] + after[:2]) or min(before + after) < 0:
+            return []
+        padded = {}
+        for node, _ in uses:
+            layer = network.unit(node)
+            network.precision(node.outputs[0])
+            if not isinstance(layer, Linear) or layer.window.special:
+                return []
+            padded[node] = replace(layer, window=layer.window.padded(before[2:], after[2:]))
+        source = required(pad)
+        for node, layer in padded.items():
+            network.set_unit(node, layer)
+            network.editor.set_input(node, 0, source)
+        return list(padded)
+    return []

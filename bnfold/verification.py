@@ -1,0 +1,84 @@
+"""`bnfold verify`: whether two models compute the same."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.algebra.precision import PRECISIONS
+from bnfold.check.inputs import ArraysLike, Feeder, ShapesLike, fed_inputs
+from bnfold.check.judge import Judge, compare
+from bnfold.check.probes import DEFAULT_TOLERANCE, Probe
+from bnfold.check.runtime import Feeds, Libraries, RunFailed, Runtime
+from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
+from bnfold.graph.facts import Facts
+from bnfold.graph.loading import ModelFile, ModelLike, load
+from bnfold.graph.nodes import computed_names
+from bnfold.reports import VerifyReport
+
+
+def verify(
+    original: ModelLike,
+    other: ModelLike,
+    *,
+    tolerance: float | None = None,
+    input_shapes: ShapesLike = (),
+    inputs: ArraysLike = None,
+    seed: int = 0,
+    custom_ops: Libraries = (),
+) -> VerifyReport:
+    """Run both models on the same inputs, with onnxruntime's optimiser off, and compare what they compute."""
+    check_tolerance(tolerance)
+    first, second = load(original), load(other)
+    if reason := next(interface_differences(first.model.graph, second.model.graph), None):
+        return VerifyReport("different", reason)
+    try:
+        facts = Facts(first.model)
+        Facts(second.model)  # refuses a model that is past the limits
+        feeder = Feeder.of(first.model.graph, facts, input_shapes, inputs, seed)
+        judge = Judge(first, second, facts, feeder, Runtime(tuple(custom_ops)), tolerance)
+        file, names = second.file, computed_names(second.model.graph)
+        del first, second, facts
+        return judge.check(file, names).report()
+    except (CheckFailed, CouldNotVerify) as failure:
+        return VerifyReport.of(failure)
+
+
+def check_against(
+    file: ModelFile, samples: list[Feeds], expected: list[dict[str, Any]], tolerance: float | None = None
+) -> VerifyReport:
+    """Compare a model's outputs with what some other program computed."""
+    try:
+        session = Runtime().open(file)
+        got = [session.run(sample) for sample in samples]
+    except CouldNotVerify as failure:
+        return VerifyReport("different" if isinstance(failure, RunFailed) else "could not verify", str(failure))
+    precisions = {name: PRECISIONS.get(np.asarray(array).dtype) for name, array in expected[0].items()}
+    defaults = {name: precision.tolerance if precision else DEFAULT_TOLERANCE for name, precision in precisions.items()}
+    limits = defaults if tolerance is None else dict.fromkeys(defaults, tolerance)
+    return compare([Probe(name, name, "output") for name in limits], samples, expected, got, limits).report()
+
+
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise BadInput(f"the tolerance must be a finite number of 0 or more, not {tolerance}")
+
+
+def interface_differences(first: ir.Graph, second: ir.Graph, outputs: bool = True) -> Iterator[str]:
+    """What would break a caller that moves from the first model to the second."""
+    inputs = [{value.name: value for value in fed_inputs(graph)} for graph in (first, second)]
+    if inputs[0].keys() != inputs[1].keys():
+        yield f"the inputs differ: {list(inputs[0])} against {list(inputs[1])}"
+    names = [list(dict.fromkeys(value.name for value in graph.outputs)) for graph in (first, second)]
+    if outputs and names[0] != names[1]:
+        yield f"the outputs differ: {names[0]} against {names[1]}"
+    for name in (name for name in inputs[0] if name in inputs[1]):
+        a, b = inputs[0][name], inputs[1][name]
+        if a.dtype != b.dtype or (a.shape is not None and b.shape is not None and _sizes(a.shape) != _sizes(b.shape)):
+            yield f"the input '{name}' differs: {a.dtype} {a.shape} against {b.dtype} {b.shape}"
+
+
+def _sizes(shape: ir.Shape) -> list[int | None]:
+    return [dim if isinstance(dim, int) and dim > 0 else None for dim in shape]
