@@ -1,0 +1,116 @@
+"""`bnfold export`."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bnfold.cli.options import FILE, input_options, output_option, reporting, tolerance_option
+from bnfold.cli.render import say, show_fold, show_verification
+from bnfold.errors import BadInput
+
+if TYPE_CHECKING:
+    from bnfold.pytorch.reports import ExportReport, Movement, RecalibrationReport, Shape
+
+_LAYERS_SHOWN = 10
+
+
+def _show(report: ExportReport) -> None:
+    say(f"Loaded      {report.architecture}{f' from {report.key}' if report.key else ''} ({report.format})")
+    if report.recalibration:
+        _show_recalibration(report.recalibration)
+    if report.outputs:
+        say(f"Exported    {_signature(report.inputs)} -> {_signature(report.outputs)}, opset {report.opset}")
+    if report.fold:
+        show_fold(report.fold)
+    elif report.outputs:
+        say(f"BatchNorms  {report.batchnorms}", "bold")
+    if report.verification is not None:
+        say("Checked     in onnxruntime against PyTorch")
+        show_verification(report.verification)
+    for note in report.notes:
+        say(f"Note        {note}", "yellow")
+    if report.output:
+        say(f"Wrote       {report.output}")
+
+
+def _signature(shapes: dict[str, Shape]) -> str:
+    return ", ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in shapes.items())
+
+
+def _show_recalibration(report: RecalibrationReport) -> None:
+    work = {
+        "BatchNorms": len(report.layers),
+        "samples": report.samples,
+        "passes": report.passes,
+        "processes": report.processes,
+    }
+    say(f"Statistics  {', '.join(f'{what}: {number}' for what, number in work.items())}")
+    layers = sorted(report.layers, key=lambda layer: -(layer.mean_shift or 0))
+    lines = [f"{layer.name}: {_movement(layer)}" for layer in layers[:_LAYERS_SHOWN]]
+    if len(layers) > _LAYERS_SHOWN:
+        lines.append(f"and {len(layers) - _LAYERS_SHOWN} more, which --json lists")
+    if report.unused:
+        lines.append(f"no sample reaches {', '.join(report.unused)}")
+    for line in lines:
+        say(f"            {line}", "dim")
+
+
+def _movement(layer: Movement) -> str:
+    if layer.mean_shift is None:
+        return "had no statistics"
+    return f"mean moved by up to {layer.mean_shift:.3g} std, and std by up to {layer.std_ratio:.3g}x"
+
+
+@click.command(short_help="Convert a PyTorch checkpoint to ONNX.")
+@click.argument("checkpoint", type=FILE)
+@output_option
+@click.option(
+    "--model",
+    metavar="SPEC",
+    help="The architecture: file.py:Name, package.module:Name, torchvision:NAME or timm:NAME.",
+)
+@click.option("--model-arg", "model_args", metavar="KEY=VALUE", multiple=True, help="An argument for it. Repeatable.")
+@click.option("--key", metavar="KEY", help="Which weights to take, as in ema or state_dict.model.")
+@click.option("--trust", is_flag=True, help="Let the checkpoint run code. TorchScript and .pt2 files need this.")
+@input_options
+@tolerance_option
+@click.option("--fixed-batch", is_flag=True, help="Keep the batch size of the input shape, instead of leaving it open.")
+@click.option("--opset", type=int, help="The ONNX opset to write.  [default: 18]")
+@click.option(
+    "--recalibrate", metavar="DATA", help="Take BatchNorm statistics from a .npy or .npz file, or file.py:function."
+)
+@click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Recalibrate on the first N samples only.")
+@click.option(
+    "--batch-size", type=click.IntRange(min=1), metavar="N", help="Rows of DATA to run at once.  [default: 32]"
+)
+@click.option("--device", metavar="DEVICE", help="Where to recalibrate, as in cuda.  [default: cpu]")
+@click.option("--fold", is_flag=True, help="Fold too, and write only the folded model.")
+@reporting(_show)
+def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportReport:
+    """Write CHECKPOINT as ONNX, in eval mode with its BatchNorms intact, checked against PyTorch.
+
+    \b
+    Examples:
+      bnfold export model.pt
+      bnfold export last.ckpt --model net.py:Net --input-shape 1,3,224,224
+      bnfold export best.pth --model timm:resnet50 --key ema --fold
+    """
+    if not all(map(find_spec, ("torch", "onnxscript", "safetensors"))):
+        raise BadInput('export needs PyTorch: install bnfold with its [torch] extra, as in pip install ".[torch]"')
+    from bnfold import pytorch
+
+    given = {name: value for name, value in options.items() if value is not None}
+    report = pytorch.export(checkpoint, output or _beside(checkpoint), **given)
+    if report.output is None:
+        raise SystemExit(0)  # under torchrun, rank 0 speaks for all
+    return report
+
+
+def _beside(checkpoint: Path) -> Path:
+    if checkpoint.is_dir():  # a hub's folder has dots in its name, as in resnet50.a1_in1k
+        return Path(f"{checkpoint if checkpoint.stem.strip('.') else checkpoint.resolve()}.onnx")
+    return checkpoint.with_suffix(".onnx")

@@ -1,0 +1,48 @@
+"""Two processes under torchrun, on loopback, give the statistics that one gives."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from checkpoints import assert_computes, saved, sequential
+
+import bnfold
+
+DATA = """
+import os
+import torch
+from torch.utils.data import DataLoader
+
+def stream():
+    return DataLoader(torch.load("images.pt"), batch_size=7, shuffle=True)
+
+def shard():
+    return torch.load("images.pt").tensor_split([9])[int(os.environ["RANK"])].split(7)
+"""
+
+
+@pytest.mark.parametrize("function", ["stream", "shard"])
+def test_ranks_share_the_data_and_pool_their_moments(tmp_path, function):
+    net = sequential().append(torch.nn.BatchNorm1d(5))
+    images = torch.randn(40, 3, 8, 8) + torch.linspace(-2, 6, 40).view(-1, 1, 1, 1)
+    saved(net, tmp_path)
+    saved(images, tmp_path, "images.pt")
+    (tmp_path / "data.py").write_text(DATA)
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
+    rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    export = f"-m bnfold export model.pt --json --recalibrate data.py:{function}"
+    result = subprocess.run(
+        [sys.executable, *f"{torchrun} {rendezvous} {export}".split()],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)["recalibration"]
+    assert (report["processes"], report["samples"], report["passes"]) == (2, 40, 2)
+    assert_computes(tmp_path / "model.onnx", bnfold.recalibrate(net, images).model)
