@@ -1,11 +1,13 @@
 """One try at rewriting a model, and what its check says about each rewrite."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from bnfold.check.boundaries import Boundaries
-from bnfold.check.judge import Findings, Judge
+from bnfold.check.findings import Findings
+from bnfold.check.judge import Judge
 from bnfold.graph.facts import Facts
 from bnfold.graph.loading import Document, ModelFile, reopen
 from bnfold.graph.nodes import BATCHNORM, computed_names
@@ -73,9 +75,22 @@ class Attempt:
 
     def check(self, file: ModelFile) -> Findings:
         assert self._judge and self._boundaries
-        return self._judge.check(file, self._shared, self._boundaries.of(self.rewrites, self._shared), [*self._watched])
+        boundaries = self._boundaries.of(self.rewrites, self._shared)
+        findings = self._judge.check(file, self._shared, boundaries, [*self._watched])
+        return replace(findings, blank=findings.blank.intersection(boundaries))
 
-    def suspects(self, tensor: str) -> list[Rewrite]:
+    def blame(self, findings: Findings) -> LeftOut:
+        """The rewrites to leave out next: one for each tensor that differs, or else all that could not be checked."""
+        blamed = LeftOut()
+        for culprit in findings.culprits:
+            fault = f"failed its check at '{culprit.tensor}', with an error of {culprit.error:.1e}"
+            blamed |= {rewrite.seed: (rewrite.description, fault) for rewrite in self._suspects(culprit.tensor)[:1]}
+        for name in () if findings.failures else sorted(findings.blank):
+            fault = f"could not be checked: '{name}' was NaN or empty, so give --inputs"
+            blamed |= {rewrite.seed: (rewrite.description, fault) for rewrite in self._suspects(name)}
+        return blamed
+
+    def _suspects(self, tensor: str) -> list[Rewrite]:
         assert self._boundaries
         if tensor in self._watched:
             return [self._watched[tensor]]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bnfold.attempt import Attempt, LeftOut, gains_from_inlining
 from bnfold.check.inputs import ArraysLike, Feeder, ShapesLike
-from bnfold.check.judge import Findings, Judge
+from bnfold.check.judge import Judge
 from bnfold.check.runtime import Libraries, Runtime
 from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
 from bnfold.graph.facts import Facts
@@ -22,8 +22,7 @@ from bnfold.verification import check_tolerance
 
 _log = logging.getLogger("bnfold")
 
-_CAREFUL_ROUNDS = 4  # in these, one rewrite is left out at a time; later, every suspect at once
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 8
 
 
 def fold(
@@ -102,7 +101,7 @@ def _rewrite(
 ) -> tuple[FoldReport, ModelFile]:
     """Start again from the original, leaving out rewrites that fail their check, until the rest pass."""
     inline, left_out, first_failure = gains_from_inlining(document, options), LeftOut(), None
-    for round_number in range(_MOST_ROUNDS):
+    for _ in range(_MOST_ROUNDS):
         _log.info("folding")
         attempt = Attempt(reopen(document.file) if left_out else document, options, left_out, make_judge, inline)
         report, file = _write(attempt, draft)
@@ -119,9 +118,7 @@ def _rewrite(
             raise verdict.failure(replace(report, verification=verdict)) from None
         verdict = findings.report(running_is_enough=not attempt.rewrites)
         report = replace(report, verification=verdict)
-        blamed = (
-            {} if verdict.verdict == "could not verify" else _blame(attempt, findings, round_number < _CAREFUL_ROUNDS)
-        )
+        blamed = {} if verdict.verdict == "could not verify" else attempt.blame(findings)
         if verdict and not blamed:
             return report, file
         first_failure = first_failure or (None if verdict else report)
@@ -143,16 +140,3 @@ def _write(attempt: Attempt, draft: Draft | None) -> tuple[FoldReport, ModelFile
     proto = in_memory(document.model, document.extras)
     file = ModelFile("the folded model", proto.SerializeToString())
     return replace(attempt.report(file.size), model=proto), file
-
-
-def _blame(attempt: Attempt, findings: Findings, careful: bool) -> LeftOut:
-    """The rewrites to leave out next: those behind a tensor that differs, or else behind one that shows nothing."""
-    faults = {
-        c.tensor: f"failed its check at '{c.tensor}' (error {c.error:.1e}, tolerance {c.tolerance:g})"
-        for c in findings.failures[: 1 if careful else None]
-    } or {name: f"could not be checked: '{name}' was NaN or empty, so give --inputs" for name in findings.blank}
-    return {
-        rewrite.seed: (rewrite.description, fault)
-        for tensor, fault in faults.items()
-        for rewrite in attempt.suspects(tensor)[: 1 if careful and findings.failures else None]
-    }

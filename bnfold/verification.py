@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.precision import PRECISIONS
+from bnfold.check.findings import compare, nudged
 from bnfold.check.inputs import ArraysLike, Feeder, ShapesLike, fed_inputs
-from bnfold.check.judge import Judge, compare
+from bnfold.check.judge import Judge
 from bnfold.check.probes import DEFAULT_TOLERANCE, Probe
 from bnfold.check.runtime import Feeds, Libraries, RunFailed, Runtime
 from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
@@ -50,15 +51,20 @@ def check_against(
     file: ModelFile, samples: list[Feeds], expected: list[dict[str, Any]], tolerance: float | None = None
 ) -> VerifyReport:
     """Compare a model's outputs with what some other program computed."""
+    precisions = {name: PRECISIONS.get(np.asarray(array).dtype) for name, array in expected[0].items()}
+    defaults = {name: precision.tolerance if precision else DEFAULT_TOLERANCE for name, precision in precisions.items()}
+    tolerances = defaults if tolerance is None else dict.fromkeys(defaults, tolerance)
+    probes = [Probe(name, name, "output") for name in tolerances]
     try:
         session = Runtime().open(file)
         got = [session.run(sample) for sample in samples]
+        findings = compare(probes, samples, expected, got, tolerances)
+        if findings.failures and tolerance is None:
+            moved = [session.run(sample) for sample in nudged(samples, max(defaults.values()))]
+            findings = findings.allowing_for(compare(probes, samples, got, moved, tolerances))
     except CouldNotVerify as failure:
         return VerifyReport("different" if isinstance(failure, RunFailed) else "could not verify", str(failure))
-    precisions = {name: PRECISIONS.get(np.asarray(array).dtype) for name, array in expected[0].items()}
-    defaults = {name: precision.tolerance if precision else DEFAULT_TOLERANCE for name, precision in precisions.items()}
-    limits = defaults if tolerance is None else dict.fromkeys(defaults, tolerance)
-    return compare([Probe(name, name, "output") for name in limits], samples, expected, got, limits).report()
+    return findings.report()
 
 
 def check_tolerance(tolerance: float | None) -> None:

@@ -1,78 +1,22 @@
-"""Runs two models, one after the other, and gives the verdict."""
+"""Runs two models, one after the other, and tells a fault from rounding."""
 
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
-from bnfold.check.compare import difference
+from bnfold.check.findings import Findings, Results, compare, nudged
 from bnfold.check.inputs import Feeder
-from bnfold.check.probes import DEFAULT_TOLERANCE, Probe, final_heads, tolerances, unsteady
+from bnfold.check.probes import Probe, final_heads, tolerances, unsteady
 from bnfold.check.runtime import Feeds, RunFailed, Runtime
 from bnfold.errors import CheckFailed
 from bnfold.graph.facts import Facts
 from bnfold.graph.loading import Document, ModelFile
-from bnfold.reports import Comparison, VerifyReport
+from bnfold.reports import Comparison
 
 _log = logging.getLogger("bnfold")
-
-Results = list[dict[str, Any]]  # for each sample, the tensors by name
-
-
-@dataclass(frozen=True)
-class Findings:
-    comparisons: list[Comparison]
-    blank: list[str]  # tensors that were empty or all NaN
-    informative: bool
-    samples: list[Feeds]
-    remark: str | None = None
-
-    @property
-    def failures(self) -> list[Comparison]:
-        return [comparison for comparison in self.comparisons if not comparison.passed]
-
-    def report(self, running_is_enough: bool = False) -> VerifyReport:
-        report = VerifyReport(
-            "equivalent",
-            self.remark,
-            max(self.comparisons, key=lambda c: c.error / (c.tolerance or DEFAULT_TOLERANCE), default=None),
-            tensors_compared=len(self.comparisons),
-            input_shapes=tuple({name: array.shape for name, array in sample.items()} for sample in self.samples),
-        )
-        if self.failures:
-            first, largest = self.failures[0], max(comparison.error for comparison in self.comparisons)
-            passing = float(f"{largest * 1.05:.1e}") if np.isfinite(largest) else None
-            amount = f"by {first.error:.1e}" if np.isfinite(first.error) else "in shape, in NaNs or in exact values"
-            advice = f"--tolerance {passing:.1e} would pass" if passing else "no tolerance would pass"
-            reason = (
-                f"'{first.tensor}' is the first tensor that differs, {amount} (tolerance {first.tolerance:g}); {advice}"
-            )
-            return replace(report, verdict="different", reason=reason, first_mismatch=first, passing_tolerance=passing)
-        if not (self.informative or running_is_enough):
-            reason = "every tensor compared was NaN, constant or empty; give real data with --inputs"
-            return replace(report, verdict="could not verify", reason=reason)
-        return report
-
-
-def compare(
-    probes: Sequence[Probe],
-    samples: list[Feeds],
-    wanted: Results,
-    got: Results,
-    limits: dict[str, float],
-    robust: Collection[str] = (),
-) -> Findings:
-    comparisons, blank, informative = [], [], False
-    for probe in probes:
-        if probe.role != "noise":
-            found = difference([r[probe.name] for r in wanted], [r[probe.other] for r in got], probe.name in robust)
-            comparisons.append(Comparison(probe.name, probe.role, found.error, limits[probe.name]))
-            blank += [] if found.has_numbers else [probe.name]
-            informative |= found.varies
-    return Findings(comparisons, blank, informative, samples)
 
 
 class Judge:
@@ -88,74 +32,106 @@ class Judge:
         tolerance: float | None,
     ) -> None:
         graph = original.model.graph
-        self._file, self._feeder, self._runtime = original.file, feeder, runtime
-        self._outputs = [Probe(value.name or "", value.name or "", "output") for value in graph.outputs]
+        self._original, self._feeder, self._runtime = original.file, feeder, runtime
+        self._outputs = {value.name or "" for value in graph.outputs}
         self._heads = final_heads(graph, other.model.graph, facts)
         self._unsteady = list(unsteady(graph, facts))
         defaults = tolerances(graph, facts)
-        self._limits = {
-            name: own or DEFAULT_TOLERANCE if tolerance is None else tolerance for name, own in defaults.items()
-        }
+        self._tolerances = defaults if tolerance is None else dict.fromkeys(defaults, tolerance)
+        self._allows_for_noise = tolerance is None
+        self._samples: list[Feeds] = []
+        self._wanted: Results = []
 
     def check(
         self, file: ModelFile, names: Collection[str | None], boundaries: Sequence[str] = (), finite: Sequence[str] = ()
     ) -> Findings:
         """Compare with a model that has the tensors `names`, and in which those of `finite` must not overflow."""
         heads = [probe for probe in self._heads if probe.other in names]
-        probes = [Probe(name, name, "boundary") for name in boundaries] + heads + self._outputs
-        findings = self._run(file, probes, [], finite)
-        findings = replace(findings, blank=sorted(set(findings.blank) & set(boundaries)))
-        pins = [probe for probe in heads + self._unsteady if probe.other in names and probe not in self._outputs]
-        if not (findings.failures and pins):
-            return findings
-        # A head can turn rounding into a large difference. So compare what goes into it, more strictly,
-        # and then go on from the original's numbers, which checks the head and what follows by themselves.
-        second = self._run(file, probes, pins, finite)
-        if not second.failures:
-            return replace(
-                second,
-                blank=findings.blank,
-                remark="the outputs differ only by what a head, a quantiser or chance makes of rounding",
-            )
-        return findings if second.failures[0].tensor == findings.failures[0].tensor else second
-
-    def _run(self, file: ModelFile, probes: list[Probe], pins: list[Probe], finite: Sequence[str]) -> Findings:
-        order = {name: position for position, name in enumerate(self._limits)}
-        probes = sorted({probe.name: probe for probe in pins + probes}.values(), key=lambda probe: order[probe.name])
-        outputs = {probe.name for probe in self._outputs}
+        pins = heads + [probe for probe in self._unsteady if probe.other in names]
+        inner = [Probe(name, name, "boundary") for name in boundaries]
+        ends = heads + [Probe(name, name, "output") for name in self._outputs]
         _log.info("running the original")
-        samples, wanted = self._feeder.first_working(self._runtime.open(self._file, {p.name for p in probes} - outputs))
-        fed = [
-            sample | {_pinned(p.other): result[p.name] for p in pins}
-            for sample, result in zip(samples, wanted, strict=True)
-        ]
+        fetched = {probe.name for probe in inner + pins} - self._outputs
+        self._samples, self._wanted = self._feeder.first_working(self._runtime.open(self._original, fetched))
         _log.info("running the other model")
-        session = self._runtime.open(_pin(file, pins, wanted[0]), {*(p.other for p in probes), *finite} - outputs)
+        whole = self._compare(file, inner + ends, [], finite)
+        if not whole.failures:
+            return whole
+        _log.info("telling faults from rounding")
+        if not inner:
+            return self._end_to_end(file, whole, ends, pins)
+        # Fed with the original's numbers at every boundary, each rewrite answers for its own error alone.
+        alone = self._compare(file, inner + ends, inner + pins, finite)
+        if alone.failures:
+            return replace(alone, culprits=tuple(alone.failures))
+        at_ends = {probe.name for probe in ends}
+        whole = replace(whole, comparisons=[c for c in whole.comparisons if c.tensor in at_ends])
+        final = self._end_to_end(file, whole, ends, pins)
+        # If each rewrite passes and their sum does not, the least exact one is the first to go.
+        culprits = (max(alone.comparisons, key=lambda c: c.error),) if final.failures else ()
+        return replace(
+            final,
+            comparisons=[c for c in alone.comparisons if c.tensor not in at_ends] + final.comparisons,
+            culprits=culprits,
+        )
+
+    def _end_to_end(self, file: ModelFile, whole: Findings, ends: list[Probe], pins: list[Probe]) -> Findings:
+        findings = whole
+        if findings.failures and pins:
+            # A head can turn rounding into a large difference. So compare what goes into it, more strictly,
+            # and go on from the original's numbers, which checks the head and what follows by themselves.
+            remark = "the outputs differ by what a head, a quantiser or chance makes of equal values"
+            findings = replace(self._compare(file, ends, pins), remarks=(remark,), blank=whole.blank)
+        if findings.failures and self._allows_for_noise:
+            own_ends, own_pins = ([probe._replace(other=probe.name) for probe in probes] for probes in (ends, pins))
+            samples = nudged(self._samples, max(comparison.tolerance for comparison in findings.failures))
+            findings = findings.allowing_for(self._compare(self._original, own_ends, own_pins, samples=samples))
+        same_fault = findings.failures and findings.failures[0].tensor == whole.failures[0].tensor
+        return whole if same_fault else findings
+
+    def _compare(
+        self,
+        file: ModelFile,
+        probes: list[Probe],
+        pins: list[Probe],
+        finite: Sequence[str] = (),
+        samples: list[Feeds] | None = None,
+    ) -> Findings:
+        """Run a model in which the readers of each pin get the original's numbers, and compare the probes and pins."""
+        by_name = {probe.name: probe for probe in pins + probes}
+        probes = [by_name[name] for name in self._tolerances if name in by_name]
+        pins = [pin for pin in pins if isinstance(self._wanted[0][pin.name], np.ndarray)]
+        fed = [
+            sample | {_pinned(pin.other): wanted[pin.name] for pin in pins}
+            for sample, wanted in zip(samples or self._samples, self._wanted, strict=True)
+        ]
+        session = self._runtime.open(
+            _pin(file, pins, fed[0]), {*(probe.other for probe in probes), *finite} - self._outputs
+        )
         try:
             got = [session.run(sample) for sample in fed]
         except RunFailed as failure:
             raise CheckFailed(f"{failure}, on inputs that the original accepts") from None
-        findings = compare(probes, samples, wanted, got, self._limits, robust={probe.name for probe in pins})
-        overflowing = [name for name in finite if any(np.isinf(result[name]).any() for result in got)]
-        return replace(
-            findings,
-            comparisons=[Comparison(name, "boundary", np.inf, 0.0) for name in overflowing] + findings.comparisons,
-        )
+        strict = {pin.name for pin in pins if pin.role == "head"}
+        findings = compare(probes, self._samples, self._wanted, got, self._tolerances, strict)
+        overflows = [
+            Comparison(name, "boundary", np.inf, 0.0) for name in finite if any(np.isinf(r[name]).any() for r in got)
+        ]
+        return replace(findings, comparisons=overflows + findings.comparisons)
 
 
 def _pinned(name: str) -> str:
     return f"{name} (from the original)"
 
 
-def _pin(file: ModelFile, pins: list[Probe], example: dict[str, Any]) -> ModelFile:
+def _pin(file: ModelFile, pins: Iterable[Probe], feeds: Feeds) -> ModelFile:
     """The model with the readers of some tensors reading new inputs instead."""
-    if not pins:
+    if not (new := {pin.other: _pinned(pin.other) for pin in pins}):
         return file
     model = onnx.ModelProto.FromString(file.data)
-    types = {probe.other: onnx.helper.np_dtype_to_tensor_dtype(example[probe.name].dtype) for probe in pins}
-    model.graph.input.extend(
-        onnx.helper.make_tensor_value_info(_pinned(name), kind, None) for name, kind in types.items()
-    )
+    for name in new.values():
+        kind = onnx.helper.np_dtype_to_tensor_dtype(feeds[name].dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, None))
     for node in model.graph.node:
-        node.input[:] = [_pinned(name) if name in types else name for name in node.input]
+        node.input[:] = [new.get(name, name) for name in node.input]
     return replace(file, data=model.SerializeToString())

@@ -93,4 +93,4 @@ def tolerances(graph: ir.Graph, facts: Facts) -> dict[str, float]:
         own = (_TOLERANCES.get(facts.info(value).dtype, 0.0) for value in (*variables, *node.outputs))
         tolerance = max([*own, *(found.get(value.name or "", 0.0) for value in variables)], default=0.0)
         found.update((value.name, tolerance) for value in node.outputs if value.name)
-    return found
+    return {name: tolerance or DEFAULT_TOLERANCE for name, tolerance in found.items()}

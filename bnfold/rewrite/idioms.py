@@ -20,8 +20,8 @@ def fused_constants(facts: Facts, nodes: list[ir.Node]) -> Iterator[tuple[ir.Nod
     """The nodes whose constants must stay exactly as they are, with the reason."""
     for node in nodes:
         if op(node) in _CURVES:
-            for part in _gate_around(facts, node):
-                yield part, "is part of an activation function that runtimes fuse"
+            parts = (part for part in _gate_around(facts, node) if part is not node)
+            yield from ((part, "is part of an activation function that runtimes fuse") for part in parts)
         elif op(node) in ("Mul", "Div") and _factor(facts, node) is not None and _is_by_attention(facts, node):
             yield node, "is the scale of an attention that runtimes fuse"
 

@@ -197,7 +197,7 @@ class _Plan:
         if node.op_type in _QUANTISERS:
             raise Blocked("quantises an activation; fold before quantising")
         if kind not in RULES:
-            raise Blocked("is not linear, or has no rule")
+            raise Blocked("passes neither a scale nor a shift")
         if kind not in SHAPE_READERS:
             self._network.precision(node.outputs[0])
         self._apply(node, RULES[kind](Site(self._network, node, forward), maps))
