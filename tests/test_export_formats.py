@@ -76,6 +76,7 @@ LAYOUTS = {
     "attribute": lambda net: argparse.Namespace(weights=AttributeDict(net.state_dict())),
     "parameters": lambda net: net.state_dict(keep_vars=True),
     "whole": lambda net: net,
+    "whole compiled": torch.compile,
     "whole parallel": lambda net: {"model": nn.DataParallel(net), "epoch": 1},
 }
 
@@ -259,6 +260,14 @@ def test_hook_on_a_saved_module_is_not_dropped_or_run(tmp_path):
     net[0].register_forward_hook(print)
     with pytest.raises(BadInput, match=r"needs the code of .*print"):
         bnfold.export(saved(net, tmp_path))
+
+
+def test_layer_of_a_graph_module_is_not_taken_for_the_model(tmp_path):
+    net = trained(torch.fx.symbolic_trace(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())))
+    path = saved(net, tmp_path)
+    with pytest.raises(BadInput, match="--trust"):
+        bnfold.export(path, input_shapes=SHAPE)
+    assert_computes(bnfold.export(path, input_shapes=SHAPE, trust=True).model, net)
 
 
 def test_no_constructor_runs(tmp_path, monkeypatch):

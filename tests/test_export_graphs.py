@@ -7,7 +7,18 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from checkpoints import SHAPE, Block, Net, assert_close, assert_computes, count_batchnorms, run, sequential, trained
+from checkpoints import (
+    SHAPE,
+    Block,
+    Net,
+    assert_close,
+    assert_computes,
+    count_batchnorms,
+    run,
+    saved,
+    sequential,
+    trained,
+)
 from torch import nn
 from torch.nn.utils import prune
 
@@ -58,13 +69,14 @@ def test_state_dict_and_module_in_memory():
     torch.testing.assert_close(blank.state_dict(), before, rtol=0, atol=0)
 
 
-def test_pruned_module():
+def test_pruned_module(tmp_path):
     net = sequential()
     prune.l1_unstructured(net[0], "weight", 0.5)
-    assert_computes(bnfold.export(net).model, net)
+    for source in (net, saved(net, tmp_path)):
+        assert_computes(bnfold.export(source).model, net)
 
 
-@pytest.mark.parametrize("opset", [9, 13, 18, 21])
+@pytest.mark.parametrize("opset", [7, 13, 18, 21])
 def test_opsets_give_one_readable_file_without_local_paths(tmp_path, opset):
     net, output = trained(Net()), tmp_path / "out" / "model.onnx"
     report = bnfold.export(net, output, input_shapes=SHAPE, opset=opset)
@@ -171,3 +183,9 @@ def test_unsupported_operator_is_named_and_the_exporters_stay_silent(capfd):
 def test_dropout_that_ignores_eval_mode_is_named():
     with pytest.raises(CouldNotVerify, match="random numbers"):
         bnfold.export(Around(nn.functional.dropout), input_shapes=SHAPE)
+
+
+def test_program_in_memory_keeps_its_open_dimensions():
+    net, dynamic = sequential(), torch.export.Dim.DYNAMIC
+    program = torch.export.export(net, (torch.zeros(2, 3, 8, 9),), dynamic_shapes=({0: dynamic, 3: dynamic},))
+    assert_computes(bnfold.export(program).model, net, (3, 8, 20))

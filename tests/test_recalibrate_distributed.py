@@ -12,7 +12,6 @@ from checkpoints import assert_computes, saved, sequential
 import bnfold
 
 DATA = """
-import os
 import torch
 from torch.utils.data import DataLoader
 
@@ -20,7 +19,7 @@ def stream():
     return DataLoader(torch.load("images.pt"), batch_size=7, shuffle=True)
 
 def shard():
-    return torch.load("images.pt").tensor_split([9])[int(os.environ["RANK"])].split(7)
+    return torch.load("images.pt").tensor_split([9])[torch.distributed.get_rank()].split(7)
 """
 
 

@@ -62,7 +62,7 @@ def _show_recalibration(report: RecalibrationReport) -> None:
 def _movement(layer: Movement) -> str:
     if layer.mean_shift is None:
         return "had no statistics"
-    return f"mean moved by up to {layer.mean_shift:.3g} std, and std by up to {layer.std_ratio:.3g}x"
+    return f"mean moved by up to {layer.mean_shift:.3g} std; largest change of std: {layer.std_ratio:.3g}x"
 
 
 @click.command(short_help="Convert a PyTorch checkpoint to ONNX.")
@@ -83,10 +83,8 @@ def _movement(layer: Movement) -> str:
 @click.option(
     "--recalibrate", metavar="DATA", help="Take BatchNorm statistics from a .npy or .npz file, or file.py:function."
 )
-@click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Recalibrate on the first N samples only.")
-@click.option(
-    "--batch-size", type=click.IntRange(min=1), metavar="N", help="Rows of DATA to run at once.  [default: 32]"
-)
+@click.option("--samples", type=int, metavar="N", help="Recalibrate on the first N samples only.")
+@click.option("--batch-size", type=int, metavar="N", help="Rows of DATA to run at once.  [default: 32]")
 @click.option("--device", metavar="DEVICE", help="Where to recalibrate, as in cuda.  [default: cpu]")
 @click.option("--fold", is_flag=True, help="Fold too, and write only the folded model.")
 @reporting(_show)

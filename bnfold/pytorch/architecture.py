@@ -19,6 +19,7 @@ from bnfold.pytorch.foreign import blaming, find
 SPEC = "--model file.py:Name, package.module:Name, torchvision:NAME or timm:NAME"
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+_SETTINGS: dict[str, Callable[[Any], object]] = {"num_classes": int, "global_pool": str}
 # Arguments with which timm would download weights, open a file or compile code.
 _LOADING_WORDS = ("pretrained", "checkpoint_path", "cache_dir", "file", "url", "hub", "feature_cls")
 
@@ -76,7 +77,7 @@ def from_timm_config(path: Path, arguments: Mapping[str, object]) -> Architectur
         if "architecture" not in config:
             return None
         name, pretrained = config["architecture"], config.get("pretrained_cfg", config)
-        saved = {key: config[key] for key in ("num_classes", "global_pool") if key in config}
+        saved = {key: kind(config[key]) for key, kind in _SETTINGS.items() if config.get(key) is not None}
         saved |= config.get("model_args") or {}
         if refused := [word for word in _LOADING_WORDS for key in _keys(saved) if word in key]:
             raise ValueError(f"its model_args may not load anything ('{refused[0]}')")

@@ -1,6 +1,7 @@
 """From whatever was saved to a module of our own: on the CPU, in float32 and in eval mode."""
 
 import copy
+import io
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -55,6 +56,8 @@ def load(
     source: CheckpointLike, model: str | nn.Module | None, model_args: ModelArguments, key: str | None, trust: bool
 ) -> Checkpoint:
     log.info("loading the checkpoint")
+    if not isinstance(source, str | os.PathLike | nn.Module | ExportedProgram | Mapping):
+        raise BadInput(f"expected a path, a module or a state dict, not {type(source).__name__}")
     arguments = dict(model_args) if isinstance(model_args, Mapping) else architecture.parse_arguments(model_args)
     network = None
     if isinstance(model, nn.Module):
@@ -84,8 +87,8 @@ def _assemble(
 ) -> Checkpoint:
     if isinstance(content, ExportedProgram):
         if not network:
-            program = move_to_device_pass(copy.deepcopy(content) if borrowed else content, "cpu")
-            return Checkpoint(program.module(), "its own graph", program=program)
+            program = move_to_device_pass(_copy_program(content) if borrowed else content, "cpu")
+            return Checkpoint(program.module(), "ExportedProgram", program=program)
         content = content.state_dict
     if not (found := weights.gather(content)):
         hint = "" if trust else f" that load without {TRUST}"
@@ -119,6 +122,13 @@ def _copy(module: nn.Module) -> nn.Module:
     computed = {id(value): value.detach().clone() for value in attributes if torch.is_tensor(value) and value.grad_fn}
     with blaming(f"cannot copy the {type(module).__name__}, which is to stay unchanged"):
         return copy.deepcopy(module, computed)
+
+
+def _copy_program(program: ExportedProgram) -> ExportedProgram:
+    """Not with deepcopy, which breaks a program whose parameter is called `input`."""
+    with blaming("cannot copy the program, which is to stay unchanged"):
+        torch.export.save(program, file := io.BytesIO())
+        return torch.export.load(io.BytesIO(file.getvalue()))
 
 
 def _ready(checkpoint: Checkpoint) -> Checkpoint:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import bnfold
+from bnfold.check.inputs import fed_inputs
 from bnfold.check.runtime import Feeds
 from bnfold.errors import BnfoldError, CheckFailed, CouldNotVerify
 from bnfold.graph.loading import ModelFile, load
@@ -76,14 +77,20 @@ class Converting:
             copy.write(result.model)
             copy.publish()
         example = _feeds(result.model, result.samples[0])
-        report = bnfold.fold(
-            plain,
-            folded,
-            input_shapes={name: array.shape for name, array in example.items()},
-            inputs=example if any(item.has_values for item in inputs) else None,  # on its own it tries two batch sizes
-            tolerance=self._tolerance,
-            seed=self._seed,
-        )
+        try:
+            # Given shapes alone, it tries two batch sizes.
+            report = bnfold.fold(
+                plain,
+                folded,
+                input_shapes={name: array.shape for name, array in example.items()},
+                inputs=example if any(item.has_values for item in inputs) else None,
+                tolerance=self._tolerance,
+                seed=self._seed,
+            )
+        except BnfoldError as failure:
+            raise type(failure)(
+                f"the export is sound, but `bnfold fold` fails on it: {failure}", failure.report
+            ) from None
         return replace(report, output=None), self._checked(load(folded).model, result.samples)
 
     def _first_success(self, inputs: list[Input], hints: list[str]) -> Conversion:
@@ -98,7 +105,7 @@ class Converting:
             except BnfoldError as failure:
                 if self._sampler.is_random and isinstance(failure, CheckFailed):
                     raise CouldNotVerify(_RANDOM) from None
-                if isinstance(failure, CouldNotVerify) and getattr(failure.report, "tensors_compared", 0):
+                if isinstance(failure, CouldNotVerify) and getattr(failure.report, "tensors_compared", None):
                     raise  # the samples show nothing, whichever exporter is used
                 failures.append(failure)
         raise max(failures, key=lambda failure: failure.report is not None)  # one that got as far as the check
@@ -116,7 +123,7 @@ class Converting:
 
 def _feeds(model: ir.Model, sample: Sample) -> Feeds:
     """The exporters drop an input that the model does not use."""
-    return {str(value.name): sample.inputs[str(value.name)].numpy() for value in model.graph.inputs}
+    return {str(value.name): sample.inputs[str(value.name)].numpy() for value in fed_inputs(model.graph)}
 
 
 def _batch_dependence(module: nn.Module) -> list[str]:

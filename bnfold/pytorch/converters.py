@@ -20,8 +20,6 @@ from bnfold.pytorch.samples import Sample
 from bnfold.pytorch.signature import Signature, named_outputs
 
 DEFAULT_OPSET = 18
-_TRACER_OPSETS = range(7, 21)
-_DYNAMO_OPSETS = range(18, 24)
 
 Converter = Callable[[nn.Module, list[Input], Sample, int, Path], ir.Model]
 
@@ -41,14 +39,12 @@ class _Flat(nn.Module):
 
 def converters_for(checkpoint: Checkpoint, opset: int) -> list[Converter]:
     """Those that apply, best first. The tracer is several times as fast; dynamo knows more operators and shapes."""
-    usable: list[Converter] = []
-    if opset in _TRACER_OPSETS:
-        usable.append(_trace)
-    if opset in _DYNAMO_OPSETS and not isinstance(checkpoint.module, torch.jit.ScriptModule):
-        usable.insert(0 if checkpoint.program else len(usable), _dynamo)
-    if not usable:
-        ranges = f"{_TRACER_OPSETS[0]} to {_DYNAMO_OPSETS[-1]}, or to {_TRACER_OPSETS[-1]} for TorchScript"
-        raise BadInput(f"PyTorch cannot write opset {opset}: --opset takes {ranges}")
+    opsets: dict[Converter, range] = {_trace: range(7, 21), _dynamo: range(18, 24)}
+    if checkpoint.is_captured:  # each reads only its own kind of graph
+        del opsets[_trace if checkpoint.program else _dynamo]
+    if not (usable := [converter for converter in opsets if opset in opsets[converter]]):
+        known = [number for numbers in opsets.values() for number in numbers]
+        raise BadInput(f"PyTorch cannot write this model in opset {opset}: --opset takes {min(known)} to {max(known)}")
     return usable
 
 

@@ -45,10 +45,10 @@ class Data:
                 self.file = path
 
     def example(self) -> Tensors:
-        """The first batch, cut down to two samples."""
+        """The first sample, as a batch of one."""
         with closing(self.batches()) as batches:
             for batch in batches:
-                return {name: tensor[:2] for name, tensor in batch.items()}
+                return {name: tensor[:1] for name, tensor in batch.items()}
         raise BadInput(f"{self._name} has no samples")
 
     def batches(self) -> Generator[Tensors, None, None]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from torch import nn
 
-from bnfold.check.inputs import ShapesLike
+from bnfold.check.inputs import ShapesLike, fed_inputs
 from bnfold.errors import BadInput, BnfoldError
 from bnfold.graph.saving import drafting, in_memory
 from bnfold.pytorch import checkpoint as checkpoints
@@ -20,6 +21,7 @@ from bnfold.pytorch.converters import DEFAULT_OPSET
 from bnfold.pytorch.data import DEFAULT_BATCH_SIZE, Data, DataLike
 from bnfold.pytorch.foreign import hosting
 from bnfold.pytorch.inputs import InputsLike, describe
+from bnfold.pytorch.ranks import joined
 from bnfold.pytorch.recalibration import settle
 from bnfold.pytorch.reports import ExportReport, Shape
 from bnfold.reports import FoldReport, VerifyReport
@@ -53,7 +55,8 @@ def export(
     if recalibrate is None and (samples is not None or device != "cpu" or batch_size != DEFAULT_BATCH_SIZE):
         raise BadInput("--samples, --batch-size and --device apply to --recalibrate DATA, which is not given")
     target = None if output is None else Path(output)
-    with hosting(), TemporaryDirectory(prefix="bnfold-") as folder:
+    group = nullcontext() if recalibrate is None else joined()  # the data's own code may need it
+    with hosting(), group, TemporaryDirectory(prefix="bnfold-") as folder:
         loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
         data = None if recalibrate is None else Data(recalibrate, loaded.module, samples, batch_size, seed)
         described = describe(loaded, input_shapes, inputs, data and data.example())
@@ -86,7 +89,7 @@ def _with_graph(report: ExportReport, result: Conversion) -> ExportReport:
     return replace(
         report,
         notes=report.notes + result.notes,
-        inputs=_shapes(graph.inputs),
+        inputs=_shapes(fed_inputs(graph)),
         outputs=_shapes(graph.outputs),
         opset=graph.opset_imports[""],
         batchnorms=sum(node.op_type == "BatchNormalization" for node in graph.all_nodes()),

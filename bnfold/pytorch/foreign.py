@@ -22,9 +22,10 @@ def blaming(what: str, advice: str = "") -> Iterator[None]:
         yield
     except BnfoldError:
         raise
-    except (Exception, SystemExit) as error:
-        cause = f"it exited with {error.code}" if isinstance(error, SystemExit) else root_cause(error).rstrip(".")
-        raise BadInput(f"{what}: {cause}{advice and '. '}{advice}") from error
+    except SystemExit as error:
+        raise BadInput(f"{what}: it exits. Put a script's own work under `if __name__ == '__main__'`") from error
+    except Exception as error:
+        raise BadInput(f"{what}: {root_cause(error).rstrip('.')}{advice and '. '}{advice}") from error
 
 
 @contextmanager

@@ -58,8 +58,7 @@ def identify(path: Path) -> Format:
     with blaming(f"cannot read {path}"), path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"PK\x03\x04"):
-        with blaming(f"{path} is cut short or damaged"), zipfile.ZipFile(path) as archive:
-            members = {name.partition("/")[2] for name in archive.namelist()}
+        members = _members(path)
         for member, found in _ARCHIVE_MEMBERS.items():
             if member in members:
                 return found
@@ -73,13 +72,19 @@ def identify(path: Path) -> Format:
     raise BadInput(f"{path} is not a PyTorch checkpoint: it is {kind}")
 
 
+def _members(path: Path) -> set[str]:
+    with blaming(f"{path} is cut short or damaged"), zipfile.ZipFile(path) as archive:
+        return {name.partition("/")[2] for name in archive.namelist()}
+
+
 def read(path: Path, kind: Format, trust: bool, own_names: Mapping[str, object]) -> Any:
     """What the file holds, on the CPU."""
     if kind in _RUN_CODE and not trust:
         raise BadInput(f"{path} is a {kind} file, and loading one can run code. If you know its source, add {TRUST}")
     pickle = pickle_module(trust, own_names)
+    advice = "" if trust or kind is Format.SAFETENSORS else f"It is damaged, or needs {TRUST}"
     # Open files, not paths: torch goes by the suffix of a path.
-    with blaming(f"cannot read {path} as a {kind} file"), path.open("rb") as file:
+    with blaming(f"cannot read {path} as a {kind} file", advice), path.open("rb") as file:
         match kind:
             case Format.TORCH:
                 return torch.load(file, "cpu", pickle, weights_only=False)
@@ -89,7 +94,8 @@ def read(path: Path, kind: Format, trust: bool, own_names: Mapping[str, object])
             case Format.SAFETENSORS:
                 return safetensors.torch.load_file(path)
             case Format.TORCHSCRIPT:
-                return torch.jit.load(file, "cpu", _restore_shapes=True)  # type: ignore[no-untyped-call]
+                is_traced = "traced_inputs.pkl" in _members(path)
+                return torch.jit.load(file, "cpu", _restore_shapes=is_traced)  # type: ignore[no-untyped-call]
             case Format.PT2:
                 return torch.export.load(file)
             case Format.PICKLE:

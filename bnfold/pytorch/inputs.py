@@ -120,7 +120,8 @@ def _remembered(checkpoint: Checkpoint) -> list[Input]:
     module: Any = checkpoint.module
     if program := checkpoint.program:
         user_inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-        return [_from_symbolic(node.meta["val"]) for node in user_inputs]
+        words: dict[str, str] = {}
+        return [_from_symbolic(node.meta["val"], words) for node in user_inputs]
     if isinstance(module, torch.jit.ScriptModule):
         types: list[Any] = [value.type() for value in list(module.graph.inputs())[1:]]
         if all(kind.kind() == "TensorType" and kind.sizes() for kind in types):  # it was traced
@@ -133,9 +134,11 @@ def _remembered(checkpoint: Checkpoint) -> list[Input]:
     return []
 
 
-def _from_symbolic(value: Any) -> Input:
+def _from_symbolic(value: Any, words: dict[str, str]) -> Input:
+    """`words` collects a readable name for each of the program's symbols, such as s27."""
     shape = tuple(
-        size if isinstance(size, int) else str(size) if axis else "batch" for axis, size in enumerate(value.shape)
+        size if isinstance(size, int) else words.setdefault(str(size), f"size_{len(words)}" if axis else "batch")
+        for axis, size in enumerate(value.shape)
     )
-    sizes = [size if isinstance(size, int) else size.node.hint or 2 for size in value.shape]
-    return Input("", shape, torch.zeros(sizes, dtype=value.dtype), usual_sizes=tuple(sizes))
+    sizes = tuple(size if isinstance(size, int) else size.node.hint or 2 for size in value.shape)
+    return Input("", shape, torch.zeros(sizes, dtype=value.dtype), usual_sizes=sizes)

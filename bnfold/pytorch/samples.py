@@ -91,9 +91,9 @@ class Sampler:
             outputs = named_outputs(self._signature.call({name: tensor.clone() for name, tensor in tensors.items()}))
         self.reads_values |= watch.saw_read
         self.is_random |= not random_state.equal(torch.get_rng_state())
-        return Sample(
-            sizes, tensors, {f"{n}_out" if n in tensors else n: t.detach().clone() for n, t in outputs.items()}
-        )
+        # In ONNX, an output cannot have the name of an input.
+        renamed = {f"{name}_out" if name in tensors else name: t.detach().clone() for name, t in outputs.items()}
+        return Sample(sizes, tensors, renamed)
 
     def _values(self, item: Input, sizes: Sizes, real: bool) -> Tensor:
         shape = tuple(sizes[size] if isinstance(size, str) else size for size in item.shape)

@@ -28,7 +28,10 @@ from bnfold.errors import BadInput
 
 TRUST = "--trust, which lets the file run any code"
 
-_LAYER_PACKAGES = ("torch.nn.modules", "torchvision.models", "torchvision.ops", "timm.layers", "timm.models")
+_LAYER_PACKAGES = (
+    "torch.nn.modules", "torch.nn.utils.prune", "torch.nn.utils.spectral_norm", "torch.nn.utils.weight_norm",
+    "torchvision.models", "torchvision.ops", "timm.layers", "timm.models",
+)  # fmt: skip
 _TENSOR_FUNCTION_MODULES = ("torch.nn.functional", "torch._C._nn", "torchvision.ops.boxes", "timm.layers.activations")
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 # These would be inert like any other name. But no honest checkpoint has them, and the user should know.

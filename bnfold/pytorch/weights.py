@@ -38,8 +38,11 @@ class Weights:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    name = module.origin.rpartition(".")[2] if isinstance(module, Placeholder) else type(module).__name__
+    name = type(module).__name__
     inner = [child for key, child in module.named_children() if key in _WRAPPED]
+    if isinstance(module, Placeholder):
+        name = module.origin.rpartition(".")[2]
+        inner += [argument for argument in module.arguments if isinstance(argument, nn.Module)]  # torch.compile
     return unwrapped(inner[0]) if inner and name in _WRAPPERS else module
 
 
@@ -53,12 +56,13 @@ def gather(content: object) -> list[Weights]:
         if id(item) in seen:
             continue
         seen.add(id(item))
+        item = unwrapped(item) if isinstance(item, nn.Module) else item
         if isinstance(item, Placeholder) and not item.was_module:
-            item = vars(item)
+            # A layer among the arguments of an unknown call is not the model: the call might build one around it.
+            item = {name: value for name, value in vars(item).items() if name != "arguments"}
         if isinstance(item, nn.Module):
-            module = unwrapped(item)
-            if key == "" or module.state_dict():  # not a loss function or a transform
-                found.append(Weights(key, module.state_dict(), module))
+            if (tensors := item.state_dict()) or not key:  # not a loss function or a transform
+                found.append(Weights(key, tensors, item))
         elif isinstance(item, Mapping):
             tensors = {str(name): t for name, t in item.items() if torch.is_tensor(t) or "_extra_state" in str(name)}
             found += [Weights(key, tensors)] if tensors else []
