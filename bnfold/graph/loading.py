@@ -85,6 +85,7 @@ def reopen(file: ModelFile, path: Path | None = None) -> Document:
             _relocate(external, paths)
         extras = _set_aside(proto, graphs)
         model = ir.serde.deserialize_model(proto)
+        _forget_invented_notes(model, graphs)
         check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer})
     except (ir.serde.SerdeError, OSError, TypeError, ValueError) as error:
         raise BadInput(f"cannot read {file.name}: {root_cause(error)}") from None
@@ -187,6 +188,15 @@ def _set_aside(proto: onnx.ModelProto, graphs: list[Body]) -> onnx.ModelProto:
                 getattr(extras.graph, field).append(info)
                 info.ClearField("type")
     return extras
+
+
+def _forget_invented_notes(model: ir.Model, graphs: list[Body]) -> None:
+    """onnx-ir gives each initializer a type and shape, which it would save as a note that the file never had."""
+    noted = {info.name for graph in graphs for info in graph.value_info}
+    for graph in model.graphs() if len(graphs) > 1 else [model.graph]:
+        for value in graph.initializers.values():
+            if not (value.name in noted or value.is_graph_input() or value.is_graph_output()):
+                value.type = value.shape = None
 
 
 def _holds_map(kind: onnx.TypeProto) -> bool:

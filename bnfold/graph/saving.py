@@ -5,9 +5,11 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -44,7 +46,7 @@ class Draft:
 
     def __init__(self, target: Path, scratch: Path) -> None:
         self.target = target
-        self._scratch = scratch
+        self._scratch, self._has_data = scratch, False
         names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in count())
         # Two renames are not atomic, so the data never replaces a file that some model may be using.
         self._data_name = next(name for name in names if not os.path.lexists(target.with_name(name)))
@@ -54,13 +56,11 @@ class Draft:
         data_path = self._scratch / self._data_name
         data_path.unlink(missing_ok=True)
         if external or weight_bytes(model) > _MOST_INLINE_BYTES:
-            ir.external_data.unload_from_model(
-                model, self._scratch, self._data_name, size_threshold_bytes=_SMALLEST_EXTERNAL_BYTES,
-                convert_attributes=True,
-            )  # fmt: skip
+            _move_weights_out(model, data_path)
+        self._has_data = data_path.exists()
         data = _to_proto(model, extras).SerializeToString()
         (self._scratch / self.target.name).write_bytes(data)
-        return ModelFile(str(self.target), data, frozenset([data_path.resolve()] if data_path.exists() else []))
+        return ModelFile(str(self.target), data, frozenset([data_path.resolve()] if self._has_data else []))
 
     def publish(self, spare: frozenset[Path] = frozenset()) -> None:
         """Move the model into place, then delete the replaced model's own data file unless it is in `spare`."""
@@ -72,9 +72,13 @@ class Draft:
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
                 shutil.copymode(self.target, path)
-        if data_path.exists():
-            data_path.replace(self.target.with_name(self._data_name))
-        model_path.replace(self.target)
+        try:
+            if self._has_data:
+                data_path.replace(self.target.with_name(self._data_name))
+            model_path.replace(self.target)
+        finally:
+            if model_path.exists() and self._has_data and not data_path.exists():
+                self.target.with_name(self._data_name).unlink()
         for path in superseded:
             with suppress(OSError):
                 path.unlink()
@@ -86,6 +90,22 @@ class Draft:
             return own and own & load(self.target).file.data_files
         except BadInput:
             return set()
+
+
+class _CheckedTensor(ir.LazyTensor):
+    """onnx-ir writes with numpy's `tofile`, which says nothing when the end of an array does not fit on the disk."""
+
+    def tofile(self, file: Any) -> None:
+        file.write(self.tobytes())
+
+
+def _move_weights_out(model: ir.Model, path: Path) -> None:
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.Tensor | ir.LazyTensor):
+            value.const_value = _CheckedTensor(
+                partial(lambda t: t, tensor), tensor.dtype, tensor.shape, name=value.name
+            )
+    ir.external_data.unload_from_model(model, path.parent, path.name, size_threshold_bytes=_SMALLEST_EXTERNAL_BYTES)
 
 
 @contextmanager

@@ -72,6 +72,7 @@ def apply_merges(network: Network, root: ir.Node, merges: list[Merge], others: l
     terms = []
     for merge in merges:
         host, source, output = merge.host, merge.branches[0].source, merge.host.outputs[0]
+        host.op_type = "Conv" if host.op_type == "AveragePool" else host.op_type
         editor.move(host, before=root)
         editor.set_input(host, 0, source)
         editor.rename(output)

@@ -54,7 +54,7 @@ def plan_removal(network: Network, node: ir.Node, step: Step, adjacent_only: boo
                 unfinished.append((number, plan))
                 reasons[number] = f"more than {budget} nodes would be involved"
             except Blocked as blocked:
-                reasons[number] = f"{network.editor.describe(plan.at)} {blocked}"
+                reasons[number] = f"{'it' if plan.at is node else network.editor.describe(plan.at)} {blocked}"
         numbered = unfinished
     raise Blocked(f"cannot go backward, as {reasons[0]}; nor forward, as {reasons[1]}")
 

@@ -1,0 +1,19 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from bnfold.cli import main
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command line in an empty folder. With --json, the result has the parsed `report`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+        result.report = json.loads(result.stdout) if "--json" in arguments else None
+        return result
+
+    return run

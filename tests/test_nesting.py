@@ -1,0 +1,99 @@
+"""Subgraphs and local functions."""
+
+import numpy as np
+from graphs import BN, build, error, folded, left, operators
+from onnx import TensorProto, helper
+
+import bnfold
+
+
+def choose(g, yes, no):
+    return g.info(g.If(g.input(dtype=bool), then_branch=g.body(yes), else_branch=g.body(no)), [None] * 4)
+
+
+def test_both_branches_of_an_if_with_one_outer_weight():
+    def recipe(g):
+        x, weight = g.image(), g.const(g.normal(6, 6, 1, 1))
+        return choose(g, *[lambda: g.bn(g.Conv(x, weight))] * 2)
+
+    assert left(folded(recipe)) == "Conv Conv If"
+
+
+def test_a_batchnorm_inside_after_a_conv_outside():
+    def recipe(g):
+        y = g.conv(x := g.image())
+        return choose(g, lambda: g.bn(y), lambda: g.Tanh(x))
+
+    assert left(folded(recipe)) == "Conv Identity If Tanh"
+
+
+def test_a_reader_inside_a_subgraph_is_not_overlooked():
+    def recipe(g):
+        y = g.conv(g.image())
+        return [g.bn(y), choose(g, lambda: g.Tanh(y, name="inner"), lambda: g.Tanh(y, name="inner"))]
+
+    assert "Tanh 'inner'" in folded(recipe).kept[0].detail
+
+
+def test_loop():
+    def recipe(g):
+        inputs = [g.info("i", [], np.int64), g.info("more", [], bool), g.info("state", ["batch", 6])]
+        body = g.body(lambda: [g.info(g.Identity("more"), [], bool), g.Tanh(g.bn(g.dense("state")))], inputs)
+        return g.info(g.Loop(g.const(3, np.int64), "", g.input("batch", 6), body=body), ["batch", 6])
+
+    assert left(folded(recipe)) == "Gemm Identity Loop Tanh"
+    assert bnfold.fold(build(recipe)).verification.equivalent
+
+
+def test_scan_with_a_body_of_unknown_shapes():
+    def recipe(g):
+        body = g.body(lambda: g.bn(g.dense("row")), [g.info("row")])
+        return g.info(g.Scan(g.input(4, 2, 6), body=body, num_scan_inputs=1), [4, 2, 6])
+
+    assert left(folded(recipe)) == "Gemm Scan"
+
+
+def define(g, inputs, recipe, attributes=()):
+    """A local function. Its weights are Constant nodes."""
+    outer, g.weights = g.weights, []
+    body = g.body(recipe)
+    constants = [helper.make_node("Constant", [], [weight.name], value=weight) for weight in g.weights]
+    g.weights = outer
+    opsets = [helper.make_opsetid("", g.opset)]
+    g.functions.append(
+        helper.make_function(
+            "local", "Block", inputs, [body.output[0].name], [*constants, *body.node], opsets, attributes
+        )
+    )
+
+
+def test_a_function_with_its_own_weights_stays_a_function():
+    def recipe(g):
+        define(g, ["a"], lambda: g.Tanh(g.bn(g.conv("a"))))
+        return g.Block(g.Block(g.image(), domain="local"), domain="local")
+
+    assert left(folded(recipe)) == "Block Block Conv Tanh"
+    assert bnfold.fold(build(recipe)).verification.worst.error > 0
+
+
+def test_a_function_that_is_passed_its_weights_is_inlined():
+    def recipe(g):
+        define(g, list("awgbmv"), lambda: g.BatchNormalization(g.Conv("a", "w"), *"gbmv"), ["epsilon"])
+        g.functions[0].node[-1].attribute.append(helper.make_attribute_ref("epsilon", TensorProto.FLOAT))
+        y = g.image()
+        for epsilon in (0.1, 0.9):
+            y = g.Block(y, g.normal(6, 6, 1, 1), *[g.positive(6)] * 4, domain="local", epsilon=epsilon)
+        return y
+
+    model = build(recipe)
+    report = bnfold.fold(model)
+    assert left(report) == "Conv Conv" and error(model, report.model) < 2e-5
+    assert "inlined" in report.notes[0]
+
+
+def test_a_function_is_not_inlined_for_nothing():
+    def recipe(g):
+        define(g, ["a"], lambda: g.Tanh("a"))
+        return g.bn(g.Block(g.image(), domain="local"))
+
+    assert operators(folded(recipe).model) == {"Block": 1, "Tanh": 1, BN: 1}

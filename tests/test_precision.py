@@ -1,0 +1,113 @@
+"""The limits of each number type, quantised weights included."""
+
+import numpy as np
+import pytest
+from graphs import BN, MIXED, build, folded, left, operators
+from onnx import TensorProto, numpy_helper
+
+import bnfold
+
+
+def weights(report):
+    return [numpy_helper.to_array(tensor) for tensor in report.model.graph.initializer]
+
+
+def test_no_subnormal_weight_is_written():
+    for array in weights(folded(lambda g: g.bn(g.conv(g.image()), gamma=[1, 2e-38]))):
+        assert not ((array != 0) & (np.abs(array) < np.finfo(np.float32).tiny)).any()
+
+
+def test_weights_are_rounded_once():
+    model = build(lambda g: g.Div(g.Mul(g.Mul(g.conv(g.image(), bias=False), 1.1), 3.3), 0.7))
+    weight, a, b, c = (numpy_helper.to_array(tensor).astype(np.float64) for tensor in model.graph.initializer)
+    np.testing.assert_array_equal(weights(bnfold.fold(model))[0], (weight * (a * b / c)).astype(np.float32))
+
+
+FLOAT16_TRAPS = {
+    "overflow float16": lambda g: g.bn(
+        g.Conv(g.Tanh(g.Tanh(g.image())), np.full((6, 6, 1, 1), 300.0) * np.eye(6)[..., None, None]),
+        gamma=1.0,
+        variance=0,
+    ),
+    "underflow float16": lambda g: g.BatchNormalization(
+        g.Conv(g.image(), g.normal(6, 6, 1, 1) * 1e-3), np.full(6, 1e-3), np.zeros(6), np.zeros(6), np.ones(6)
+    ),
+    "too much for float16": lambda g: g.bn(g.MaxPool(g.conv(g.image()), kernel_shape=[2, 2]), variance=1e-4),
+}
+
+
+@pytest.mark.parametrize(("reason", "recipe"), FLOAT16_TRAPS.items(), ids=FLOAT16_TRAPS)
+def test_float16_keeps_what_would_not_fit(reason, recipe):
+    (kept,) = bnfold.inspect(build(recipe, dtype=np.float16)).kept
+    assert reason in kept.detail
+
+
+def test_a_rescaled_float16_tensor_that_would_overflow_is_noticed():
+    """The pool brings the numbers back into range, and a CPU computes what lies between in float32."""
+
+    def recipe(g):
+        large = g.Conv(g.input(1, 1, 64, 64), np.full((6, 1, 1, 1), 4000.0))
+        return g.bn(g.GlobalAveragePool(large), gamma=10.0, variance=1.0)
+
+    (kept,) = bnfold.fold(build(recipe, dtype=np.float16)).kept
+    assert "failed its check" in kept.detail
+
+
+def test_mixed_precision_is_judged_by_its_coarser_type():
+    def recipe(g):
+        half = g.Conv(g.Cast(g.image(), to=TensorProto.FLOAT16), g.const(g.normal(6, 6, 3, 3), np.float16))
+        return g.bn(g.Cast(half, to=TensorProto.FLOAT))
+
+    report = bnfold.fold(build(recipe))
+    assert (left(report), report.verification.worst.tolerance) == ("Cast Cast Conv", 1e-2)
+
+
+def quantised_conv(g, x, per_channel=True, bias=()):
+    integers = g.const(g.rng.integers(-127, 128, (6, 6, 3, 3)), np.int8)
+    shape = (6,) * per_channel
+    return g.Conv(
+        x, g.DequantizeLinear(integers, g.positive(*shape) / 100, g.const(np.zeros(shape), np.int8), axis=0), *bias
+    )
+
+
+def fake_quantised(g, x):
+    zero = g.const(0, np.int8)
+    return g.DequantizeLinear(g.QuantizeLinear(x, 0.05, zero), 0.05, zero)
+
+
+def test_a_scale_goes_into_per_channel_scales():
+    report = folded(lambda g: g.bn(quantised_conv(g, g.image())))
+    original = build(lambda g: g.bn(quantised_conv(g, g.image())))
+    assert left(report) == "Conv DequantizeLinear"
+    assert original.graph.initializer[0] in report.model.graph.initializer
+
+
+QUANTISED_TRAPS = {
+    "without a scale for each": lambda g: g.bn(quantised_conv(g, g.image(), per_channel=False)),
+    "must stay positive": lambda g: g.bn(quantised_conv(g, g.image()), gamma=MIXED),
+    "bias that is quantised": lambda g: g.bn(
+        quantised_conv(g, g.image(), bias=[g.DequantizeLinear(g.const(range(6), np.int32), 0.1)])
+    ),
+    "a scale on their inputs": lambda g: quantised_conv(g, g.bn(g.image())),
+    "quantised at run time": lambda g: g.bn(g.Conv(g.image(), fake_quantised(g, g.normal(6, 6, 1, 1)))),
+    "quantises an activation": lambda g: g.bn(fake_quantised(g, g.conv(g.image()))),
+}
+
+
+@pytest.mark.parametrize(("reason", "recipe"), QUANTISED_TRAPS.items(), ids=QUANTISED_TRAPS)
+def test_quantised_graphs_keep_what_is_not_exact(reason, recipe):
+    (kept,) = folded(recipe).kept
+    assert reason in kept.detail
+
+
+def test_rounding_that_flips_a_quantiser_raises_no_alarm():
+    def recipe(g):
+        x = g.input(1, 6, 160, 160)
+        for _ in range(4):
+            x = fake_quantised(g, g.Tanh(g.bn(quantised_conv(g, x))))
+        return x
+
+    model = build(recipe)
+    report = bnfold.fold(model)
+    assert operators(report.model)[BN] == 0 and "quantiser" in report.verification.reason
+    assert bnfold.verify(model, report.model).equivalent

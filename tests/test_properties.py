@@ -1,0 +1,55 @@
+"""Seeded property tests."""
+
+import numpy as np
+import onnx
+import pytest
+from graphs import BN, error, operators
+from random_graphs import random_model
+
+import bnfold
+from bnfold.rewrite.rules import RULES
+
+SEEDS = range(400)
+
+
+@pytest.mark.parametrize("seeds", [SEEDS[start::8] for start in range(8)], ids=str)
+def test_folding_keeps_outputs_adds_no_nodes_and_leaves_nothing_to_do(seeds):
+    for seed in seeds:
+        options = [{}, {}, {}, {"merge": False}, {"adjacent_only": True}][seed % 5]
+        model = random_model(seed)
+        report = bnfold.fold(model, verify=False, **options)
+        onnx.checker.check_model(report.model)
+        assert error(model, report.model) < 2e-5, seed
+        assert len(report.model.graph.node) <= len(model.graph.node), seed
+        assert len(report.kept) == operators(report.model)[BN], seed
+        assert bnfold.fold(report.model, verify=False, **options).model == report.model, seed
+
+
+def test_the_random_graphs_use_every_operator_that_has_a_rule():
+    used = {name for seed in SEEDS for name in operators(random_model(seed))}
+    assert RULES.keys() - used == {"Size", "Upsample"}  # these share the rules of Shape and Resize
+    assert {"Abs", "Softplus", "Tanh"} <= used - RULES.keys()
+
+
+def test_verification_raises_no_false_alarm():
+    for seed in SEEDS[::8]:
+        report = bnfold.fold(random_model(seed))
+        assert report.verification.equivalent and not report.notes, seed
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_damaged_file_ends_in_one_of_the_four_exit_statuses(cli, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    source, target = tmp_path / "model.onnx", tmp_path / "model.folded.onnx"
+    for _ in range(60):
+        data = bytearray(random_model(int(rng.integers(400))).SerializeToString())
+        if rng.random() < 0.2:
+            del data[rng.integers(len(data)) :]
+        for position in rng.integers(len(data) + 1, size=rng.integers(1, 4)):
+            data[position : position + 1] = bytes([rng.choice([0, 1, 2, 127, 255, rng.integers(256)])])
+        source.write_bytes(data)
+        target.unlink(missing_ok=True)
+        result = cli("fold", source, "--json")
+        assert result.exit_code == result.report["exit_status"] in (0, 1, 2, 3)
+        assert target.exists() == (result.exit_code == 0)
+        assert len(result.stderr.splitlines()) == (result.exit_code != 0)
