@@ -4,6 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from bnfold.collector import collector_paused
 from bnfold.errors import BadInput, BnfoldError, CheckFailed, CouldNotVerify
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _HOMES = {
 }
 
 
+@collector_paused()
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'bnfold' has no attribute {name!r}")

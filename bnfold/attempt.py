@@ -8,6 +8,7 @@ import onnx_ir as ir
 from bnfold.check.boundaries import Boundaries
 from bnfold.check.findings import Findings
 from bnfold.check.judge import Judge
+from bnfold.collector import collector_paused
 from bnfold.graph.facts import Facts
 from bnfold.graph.loading import Document, ModelFile, reopen
 from bnfold.graph.nodes import BATCHNORM, computed_names
@@ -22,6 +23,7 @@ LeftOut = dict[int, tuple[str, str]]  # by the position of its seed, a rewrite a
 class Attempt:
     """Edits the document's model as it is made."""
 
+    @collector_paused()
     def __init__(
         self,
         document: Document,

@@ -11,10 +11,12 @@ from bnfold.attempt import Attempt, LeftOut, gains_from_inlining
 from bnfold.check.inputs import ArraysLike, Feeder, ShapesLike
 from bnfold.check.judge import Judge
 from bnfold.check.runtime import Libraries, Runtime
+from bnfold.collector import collector_paused
 from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
+from bnfold.graph.encoding import in_memory, in_pieces, length, weight_bytes
 from bnfold.graph.facts import Facts
 from bnfold.graph.loading import Document, ModelFile, ModelLike, load, reopen
-from bnfold.graph.saving import Draft, drafting, in_memory, weight_bytes
+from bnfold.graph.saving import Draft, drafting
 from bnfold.reports import FoldReport, VerifyReport
 from bnfold.rewrite.engine import Options
 from bnfold.timing import measure
@@ -81,7 +83,7 @@ def inspect(
     attempt = Attempt(document, options, {}, inline=gains_from_inlining(document, options))
     if document.file.data_files:
         return attempt.report(besides_weights + weight_bytes(document.model))
-    return attempt.report(in_memory(document.model, document.extras).ByteSize())
+    return attempt.report(length(in_pieces(document.model, document.extras)))
 
 
 def _open(model: ModelLike) -> Document:
@@ -131,6 +133,7 @@ def _rewrite(
     raise CouldNotVerify("could not verify: too many tensors are NaN or empty; give real data with --inputs", report)
 
 
+@collector_paused()
 def _write(attempt: Attempt, draft: Draft | None) -> tuple[FoldReport, ModelFile]:
     _log.info("writing")
     document = attempt.document

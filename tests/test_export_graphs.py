@@ -161,9 +161,16 @@ def test_layers_without_statistics_are_pointed_out():
     assert_computes(report.model, net)
 
 
-def test_branch_on_values_is_pointed_out():
-    report = bnfold.export(trained(Around(lambda y: y if y.max() < 1e3 else -y)), input_shapes=SHAPE)
-    assert "only the branch that the samples took" in report.notes[0]
+def test_a_branch_on_values_is_refused_unless_the_user_vouches_for_it():
+    net = trained(Around(lambda y: y if y.max() < 1e3 else -y))
+    with pytest.raises(bnfold.BadInput, match="--one-path"):
+        bnfold.export(net, input_shapes=SHAPE)
+    assert_computes(bnfold.export(net, input_shapes=SHAPE, one_path=True).model, net)
+
+
+def test_a_branch_on_shapes_or_weights_is_no_obstacle():
+    net = trained(Around(lambda y: y if y.shape[1] > 1 and y.size(1) > 1 and torch.ones(1).to(y).item() else -y))
+    assert_computes(bnfold.export(net, input_shapes=SHAPE, opset=17).model, net)
 
 
 def test_fold_is_checked_against_pytorch():

@@ -229,7 +229,8 @@ def test_being_stopped_between_the_renames_loses_nothing(tmp_path, external, sto
     target = tmp_path / "m.folded.onnx"
     bnfold.fold(save(build(conv_bn, seed=1), tmp_path / "earlier.onnx", **EXTERNAL | {"location": "e.bin"}), target)
     before = contents(tmp_path)
-    hook = f"lambda event, args: event == 'os.rename' and str(args[1]).endswith('.onnx') and signal.raise_signal({int(stop)})"
+    at_last_rename = "event == 'os.rename' and str(args[1]).endswith('.onnx')"
+    hook = f"lambda event, args: {at_last_rename} and signal.raise_signal({int(stop)})"
     result = command(
         "fold",
         external,

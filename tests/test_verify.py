@@ -200,9 +200,11 @@ def test_pickled_inputs_are_refused(tmp_path):
         bnfold.fold(build(conv_bn), inputs=tmp_path / "inputs.npz")
 
 
-def test_huge_inputs_are_refused_before_they_are_made():
+def test_huge_tensors_are_refused_before_they_are_made():
     with pytest.raises(bnfold.CouldNotVerify, match="the limit is 1 GiB"):
-        bnfold.fold(build(lambda g: g.bn(g.conv(g.input(1, 6, 10**6, 10**6)))))
+        bnfold.fold(build(lambda g: g.bn(g.conv(g.input(1, 6, 10**4, 10**4)))))
+    with pytest.raises(bnfold.CouldNotVerify, match="the limit is 8 GiB"):
+        bnfold.fold(build(lambda g: g.bn(g.conv(g.image(), pads=[10**5] * 4))))
 
 
 def test_a_loop_without_end_is_stopped(monkeypatch):

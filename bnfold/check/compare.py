@@ -17,7 +17,7 @@ class Difference(NamedTuple):
 def difference(wanted: Sequence[Any], got: Sequence[Any], robust: bool = False) -> Difference:
     """Compare one tensor over all samples.
 
-    Its size is its largest magnitude. `robust` lets no outliers, such as an attention mask, set that size.
+    Its size is its largest magnitude. `robust` does not let a mask of very negative numbers set that size.
     """
     left, right = [a for value in wanted for a in _arrays(value)], [a for value in got for a in _arrays(value)]
     if [(a.shape, a.dtype) for a in left] != [(a.shape, a.dtype) for a in right]:
@@ -55,11 +55,16 @@ def _extremes(wanted: Array, got: Array) -> tuple[float, float, float]:
 
 
 def _robust_error(wanted: Array, got: Array) -> float:
+    greatest = abs(float(wanted.max(where=np.isfinite(wanted), initial=-np.inf)))
     differing = np.isfinite(wanted) & (wanted != got)
     wanted, got = wanted[differing].astype(np.float64), got[differing].astype(np.float64)
     sizes = np.maximum(np.abs(wanted), np.abs(got))
     # For normally distributed numbers, ten times the lower quartile is about their largest magnitude.
-    return float((np.abs(wanted - got) / np.maximum(sizes, 10 * np.quantile(sizes, 0.25))).max()) if sizes.size else 0.0
+    return (
+        float((np.abs(wanted - got) / np.maximum(sizes, max(greatest, 10 * np.quantile(sizes, 0.25)))).max())
+        if sizes.size
+        else 0.0
+    )
 
 
 def _arrays(value: Any) -> Iterator[Array]:

@@ -32,12 +32,16 @@ class Findings:
     def failures(self) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if not comparison.passed]
 
-    def allowing_for(self, noise: "Findings") -> "Findings":
-        """Excuse what the original does to itself, when its inputs move by one rounding step."""
+    def allowing_for(self, noise: "Findings", capped: bool = True) -> "Findings":
+        """Excuse what the original does to itself, when its inputs move by one rounding step.
+
+        The allowance is `capped` where it is the only evidence.
+        """
         own = {comparison.tensor: comparison.error for comparison in noise.comparisons}
 
         def widened(c: Comparison) -> Comparison:
-            allowed = min(_NOISE_MARGIN * own[c.tensor], _MOST_NOISE * c.tolerance, _HIGHEST_TOLERANCE)
+            cap = min(_MOST_NOISE * c.tolerance, _HIGHEST_TOLERANCE) if capped else np.inf
+            allowed = min(_NOISE_MARGIN * own[c.tensor], cap)
             return replace(c, tolerance=allowed) if c.tolerance < c.error <= allowed and own[c.tensor] < np.inf else c
 
         comparisons = list(map(widened, self.comparisons))

@@ -84,6 +84,11 @@ class Feeder:
     ) -> "Feeder":
         if seed < 0:
             raise BadInput("the seed must not be negative")
+        if (largest := facts.largest_bytes()) > limits.ACTIVATION_BYTES:
+            raise CouldNotVerify(
+                f"the model has a tensor of {largest / limits.GIB:,.1f} GiB,"
+                f" and the limit is {limits.ACTIVATION_BYTES // limits.GIB} GiB"
+            )
         inputs = {value.name or "": _describe(value, facts) for value in fed_inputs(graph)}
         sizes: dict[str, int] = {}
         for name, dims in _by_name(parse_shapes(shapes), inputs, "--input-shape"):

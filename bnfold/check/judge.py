@@ -59,14 +59,14 @@ class Judge:
             return whole
         _log.info("telling faults from rounding")
         if not inner:
-            return self._end_to_end(file, whole, ends, pins)
+            return self._end_to_end(file, whole, ends, pins, capped=True)
         # Fed with the original's numbers at every boundary, each rewrite answers for its own error alone.
         alone = self._compare(file, inner + ends, inner + pins, finite)
         if alone.failures:
             return replace(alone, culprits=tuple(alone.failures))
         at_ends = {probe.name for probe in ends}
         whole = replace(whole, comparisons=[c for c in whole.comparisons if c.tensor in at_ends])
-        final = self._end_to_end(file, whole, ends, pins)
+        final = self._end_to_end(file, whole, ends, pins, capped=False)
         # If each rewrite passes and their sum does not, the least exact one is the first to go.
         culprits = (max(alone.comparisons, key=lambda c: c.error),) if final.failures else ()
         return replace(
@@ -75,7 +75,9 @@ class Judge:
             culprits=culprits,
         )
 
-    def _end_to_end(self, file: ModelFile, whole: Findings, ends: list[Probe], pins: list[Probe]) -> Findings:
+    def _end_to_end(
+        self, file: ModelFile, whole: Findings, ends: list[Probe], pins: list[Probe], capped: bool
+    ) -> Findings:
         findings = whole
         if findings.failures and pins:
             # A head can turn rounding into a large difference. So compare what goes into it, more strictly,
@@ -85,7 +87,7 @@ class Judge:
         if findings.failures and self._allows_for_noise:
             own_ends, own_pins = ([probe._replace(other=probe.name) for probe in probes] for probes in (ends, pins))
             samples = nudged(self._samples, max(comparison.tolerance for comparison in findings.failures))
-            findings = findings.allowing_for(self._compare(self._original, own_ends, own_pins, samples=samples))
+            findings = findings.allowing_for(self._compare(self._original, own_ends, own_pins, samples=samples), capped)
         same_fault = findings.failures and findings.failures[0].tensor == whole.failures[0].tensor
         return whole if same_fault else findings
 
@@ -106,7 +108,7 @@ class Judge:
             for sample, wanted in zip(samples or self._samples, self._wanted, strict=True)
         ]
         session = self._runtime.open(
-            _pin(file, pins, fed[0]), {*(probe.other for probe in probes), *finite} - self._outputs
+            _pin(file, pins, fed), {*(probe.other for probe in probes), *finite} - self._outputs
         )
         try:
             got = [session.run(sample) for sample in fed]
@@ -124,14 +126,19 @@ def _pinned(name: str) -> str:
     return f"{name} (from the original)"
 
 
-def _pin(file: ModelFile, pins: Iterable[Probe], feeds: Feeds) -> ModelFile:
+def _pin(file: ModelFile, pins: Iterable[Probe], samples: list[Feeds]) -> ModelFile:
     """The model with the readers of some tensors reading new inputs instead."""
     if not (new := {pin.other: _pinned(pin.other) for pin in pins}):
         return file
-    model = onnx.ModelProto.FromString(file.data)
+    model = onnx.ModelProto.FromString(bytes(file.data))
     for name in new.values():
-        kind = onnx.helper.np_dtype_to_tensor_dtype(feeds[name].dtype)
-        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, None))
+        arrays = [sample[name] for sample in samples]
+        # Where a size is the same in all samples it is stated, as onnxruntime's shape inference may need it.
+        dims = [
+            first if set(rest) <= {first} else None for first, *rest in zip(*(a.shape for a in arrays), strict=False)
+        ]
+        kind = onnx.helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, dims))
     for node in model.graph.node:
         node.input[:] = [new.get(name, name) for name in node.input]
-    return replace(file, data=model.SerializeToString())
+    return replace(file, source=model.SerializeToString())

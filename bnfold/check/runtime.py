@@ -54,7 +54,7 @@ class Runtime:
         extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in probes]))
         try:
             session = ort.InferenceSession(
-                file.data + extra.SerializeToString(), options, [self.provider], enable_fallback=0
+                b"".join([file.data, extra.SerializeToString()]), options, [self.provider], enable_fallback=0
             )
         except Exception as error:
             raise CouldNotVerify(f"onnxruntime cannot load {file.name}: {_explain(error)}") from None

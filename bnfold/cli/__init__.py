@@ -1,5 +1,7 @@
 """The command line: a thin layer over the Python API."""
 
+import atexit
+import gc
 import signal
 from functools import partial
 from pathlib import Path
@@ -29,6 +31,7 @@ def main() -> None:
     """
     # A pipeline stops a job with SIGTERM, which should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(gc.freeze)  # a last collection over all that was imported would only delay the exit
 
 
 main.add_command(export)

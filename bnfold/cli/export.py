@@ -79,6 +79,7 @@ def _movement(layer: Movement) -> str:
 @input_options
 @tolerance_option
 @click.option("--fixed-batch", is_flag=True, help="Keep the batch size of the input shape, instead of leaving it open.")
+@click.option("--one-path", is_flag=True, help="Promise that every input takes the same path through Python's ifs.")
 @click.option("--opset", type=int, help="The ONNX opset to write.  [default: 18]")
 @click.option(
     "--recalibrate", metavar="DATA", help="Take BatchNorm statistics from a .npy or .npz file, or file.py:function."

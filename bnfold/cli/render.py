@@ -45,7 +45,7 @@ def progress() -> Iterator[None]:
             status.update(Text(printable(record.getMessage())))
 
     logger, handler = logging.getLogger("bnfold"), Spinner()
-    with Console(stderr=True).status("starting") as status:
+    with Console(file=sys.stderr).status("starting") as status:
         logger.setLevel(logging.INFO)
         logger.propagate = False
         logger.addHandler(handler)

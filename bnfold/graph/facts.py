@@ -18,6 +18,7 @@ from bnfold.graph.shapes import Info, Invalid, declared, inference
 from bnfold.graph.structure import roots
 
 _SMALL = 64  # elements; enough for any shape
+_LARGEST_KEPT = 4096  # elements; larger tensors are read anew each time, so that they do not pile up
 _LONGEST_RECIPE = 64  # operators behind one large constant
 _SAME_SHAPE = frozenset({BATCHNORM, "Identity", "Relu", "Sigmoid", "Tanh"})
 _INDICES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -63,6 +64,12 @@ class Facts:
         if recipe:
             self._recipes[value] = recipe
 
+    def largest_bytes(self) -> float:
+        """The size of the largest tensor, with every open size taken as 1."""
+        tensors = (info for info in set(self._info.values()) if info.shape and info.dtype.is_floating_point())
+        sizes = (math.prod(d for d in shape or () if isinstance(d, int)) * dtype.itemsize for dtype, shape in tensors)
+        return max(sizes, default=0)
+
     def _learn_graph(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
@@ -78,8 +85,7 @@ class Facts:
 
     def _learn_stored(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
         shape = tuple(tensor.shape.numpy())
-        is_external = isinstance(tensor, ir.ExternalTensor)
-        self.has_external_data |= is_external
+        self.has_external_data |= isinstance(tensor, ir.ExternalTensor)
         kept: list[Array] = []
 
         def read() -> Array:
@@ -87,7 +93,7 @@ class Facts:
                 array = kept[0] if kept else read_tensor(tensor)
             except (AssertionError, TypeError, ValueError):
                 raise BadInput(f"the data of tensor '{value.name}' does not match its type and shape") from None
-            if not (kept or is_external):
+            if not kept and array.size <= _LARGEST_KEPT:
                 kept.append(array)
             return array
 

@@ -11,11 +11,12 @@ from bnfold.algebra.precision import PRECISIONS, Precision
 from bnfold.graph import quantised
 from bnfold.graph.editor import Editor
 from bnfold.graph.facts import Facts
-from bnfold.graph.layers import output_axis, read_layer, write_layer
+from bnfold.graph.layers import LAYERS, output_axis, read_layer, write_layer
 from bnfold.graph.maps import Step, read_arithmetic, read_norm, write_norm
 from bnfold.graph.nodes import BATCHNORM, op
 
 Unit = Linear | Norm
+UNITS = LAYERS | {BATCHNORM}  # the operators that absorb a map
 
 _PRECISIONS = {ir.DataType.from_numpy(dtype): precision for dtype, precision in PRECISIONS.items()}
 _OLDEST_OPSET = 7  # before it, broadcasting worked differently

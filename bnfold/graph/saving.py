@@ -14,31 +14,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from bnfold import limits
 from bnfold.errors import BadInput
+from bnfold.graph.encoding import MOST_INLINE_BYTES, in_pieces, raw_data, weight_bytes
 from bnfold.graph.loading import ModelFile, load
 
 _SMALLEST_EXTERNAL_BYTES = 1024
-_MOST_INLINE_BYTES = limits.PROTOBUF_BYTES - 2**25  # leaves room for the nodes
-
-
-def _to_proto(model: ir.Model, extras: onnx.ModelProto | None = None) -> onnx.ModelProto:
-    proto = ir.serde.serialize_model(model)
-    if extras:
-        proto.graph.sparse_initializer.extend(extras.graph.sparse_initializer)
-        for field in ("input", "output"):
-            originals = {info.name: info for info in getattr(extras.graph, field)}
-            for info in getattr(proto.graph, field):
-                info.CopyFrom(originals.get(info.name, info))
-        proto.graph.value_info.extend(extras.graph.value_info)
-    return proto
-
-
-def in_memory(model: ir.Model, extras: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with all its weights inside."""
-    if weight_bytes(model) > _MOST_INLINE_BYTES:
-        raise BadInput("the model is over 2 GiB, so it cannot be returned in memory: give an output path")
-    return _to_proto(ir.external_data.load_to_model(model), extras)
 
 
 class Draft:
@@ -55,12 +35,14 @@ class Draft:
         """Write the model, as one file unless `external` is set or its weights need more."""
         data_path = self._scratch / self._data_name
         data_path.unlink(missing_ok=True)
-        if external or weight_bytes(model) > _MOST_INLINE_BYTES:
+        if external or weight_bytes(model) > MOST_INLINE_BYTES:
             _move_weights_out(model, data_path)
         self._has_data = data_path.exists()
-        data = _to_proto(model, extras).SerializeToString()
-        (self._scratch / self.target.name).write_bytes(data)
-        return ModelFile(str(self.target), data, frozenset([data_path.resolve()] if self._has_data else []))
+        pieces, path = in_pieces(model, extras), self._scratch / self.target.name
+        with path.open("wb") as file:
+            file.writelines(piece if isinstance(piece, bytes) else raw_data(piece) for piece in pieces)
+        data_files = frozenset([data_path.resolve()] if self._has_data else [])
+        return ModelFile(str(self.target), path, data_files)
 
     def publish(self, spare: frozenset[Path] = frozenset()) -> None:
         """Move the model into place, then delete the replaced model's own data file unless it is in `spare`."""
@@ -96,7 +78,7 @@ class _CheckedTensor(ir.LazyTensor):
     """onnx-ir writes with numpy's `tofile`, which says nothing when the end of an array does not fit on the disk."""
 
     def tofile(self, file: Any) -> None:
-        file.write(self.tobytes())
+        file.write(raw_data(self))
 
 
 def _move_weights_out(model: ir.Model, path: Path) -> None:
@@ -119,8 +101,3 @@ def drafting(target: Path) -> Iterator[Draft]:
             yield Draft(target, Path(scratch))
     except OSError as error:
         raise BadInput(f"cannot write {target}: {error.strerror or error}") from None
-
-
-def weight_bytes(model: ir.Model) -> int:
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    return sum(tensor.nbytes for tensor in tensors if tensor and tensor.dtype != ir.DataType.STRING)

@@ -24,10 +24,6 @@ from bnfold.pytorch.signature import Signature
 from bnfold.reports import FoldReport, VerifyReport
 from bnfold.verification import check_against, check_tolerance
 
-_FOLLOWS_VALUES = (
-    "the model reads tensor values in Python. If it branches on them, the file has only the branch that the samples "
-    "took: check it on real data, or export the model from torch.jit.script"
-)
 _RANDOM = (
     "could not verify: the model draws random numbers in eval mode. Look for F.dropout without "
     "training=self.training, or a model that was traced while training"
@@ -49,10 +45,17 @@ class Converting:
     """Each model that is tried goes into the draft, so the one that passes is left there."""
 
     def __init__(
-        self, checkpoint: Checkpoint, opset: int, tolerance: float | None, seed: int, draft: Draft, scratch: Path
+        self,
+        checkpoint: Checkpoint,
+        opset: int,
+        one_path: bool,
+        tolerance: float | None,
+        seed: int,
+        draft: Draft,
+        scratch: Path,
     ) -> None:
         check_tolerance(tolerance)
-        self._checkpoint, self._converters, self._opset = checkpoint, converters_for(checkpoint, opset), opset
+        self._checkpoint, self._converters, self._opset = checkpoint, converters_for(checkpoint, opset, one_path), opset
         self._tolerance, self._seed, self._draft, self._scratch = tolerance, seed, draft, scratch
         self._sampler = Sampler(Signature(checkpoint.module), seed)
 
@@ -67,8 +70,6 @@ class Converting:
             result = self._first_success(inputs, notes)
             cause = re.split(r"\. |; ", str(failure))[0]
             notes.append(f"the batch size is fixed at {inputs[0].shape[0]}, because an open one fails ({cause})")
-        if self._sampler.reads_values:
-            notes.append(_FOLLOWS_VALUES)
         return replace(result, notes=tuple(notes))
 
     def fold(self, result: Conversion, inputs: list[Input]) -> tuple[FoldReport, Conversion]:

@@ -3,7 +3,8 @@
 import io
 import re
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import nullcontext, redirect_stderr
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,8 +19,14 @@ from bnfold.pytorch.checkpoint import Checkpoint
 from bnfold.pytorch.inputs import Input
 from bnfold.pytorch.samples import Sample
 from bnfold.pytorch.signature import Signature, named_outputs
+from bnfold.pytorch.watching import InputWatch
 
 DEFAULT_OPSET = 18
+
+_FOLLOWS_VALUES = (
+    "it reads values computed from its input in Python, and a trace keeps only the path that one sample takes. "
+    "Export it from torch.jit.script, or if every input takes that path, as through an assert, add --one-path"
+)
 
 Converter = Callable[[nn.Module, list[Input], Sample, int, Path], ir.Model]
 
@@ -27,21 +34,26 @@ Converter = Callable[[nn.Module, list[Input], Sample, int, Path], ir.Model]
 class _Flat(nn.Module):
     """A module that takes and gives plain tuples of tensors, which is what both exporters handle best."""
 
-    def __init__(self, module: nn.Module, names: list[str]) -> None:
+    def __init__(self, module: nn.Module, names: list[str], may_read: bool = True) -> None:
         super().__init__()
         self.bnfold_root = module
         self.training = False
-        self._signature, self._names = Signature(module), names
+        self._signature, self._names, self._may_read = Signature(module), names, may_read
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(named_outputs(self._signature.call(dict(zip(self._names, tensors, strict=True)))).values())
+        with nullcontext() if self._may_read else InputWatch(tensors) as watch:
+            outputs = named_outputs(self._signature.call(dict(zip(self._names, tensors, strict=True))))
+        if watch and watch.saw_read:
+            raise ValueError(_FOLLOWS_VALUES)
+        return tuple(outputs.values())
 
 
-def converters_for(checkpoint: Checkpoint, opset: int) -> list[Converter]:
+def converters_for(checkpoint: Checkpoint, opset: int, one_path: bool) -> list[Converter]:
     """Those that apply, best first. The tracer is several times as fast; dynamo knows more operators and shapes."""
-    opsets: dict[Converter, range] = {_trace: range(7, 21), _dynamo: range(18, 24)}
+    trace = partial(_trace, may_read=one_path)
+    opsets: dict[Converter, range] = {trace: range(7, 21), _dynamo: range(18, 24)}
     if checkpoint.is_captured:  # each reads only its own kind of graph
-        del opsets[_trace if checkpoint.program else _dynamo]
+        del opsets[trace if checkpoint.program else _dynamo]
     if not (usable := [converter for converter in opsets if opset in opsets[converter]]):
         known = [number for numbers in opsets.values() for number in numbers]
         raise BadInput(f"PyTorch cannot write this model in opset {opset}: --opset takes {min(known)} to {max(known)}")
@@ -72,10 +84,12 @@ def _arguments(sample: Sample) -> tuple[Tensor, ...]:
     return tuple(tensor.clone() for tensor in sample.inputs.values())
 
 
-def _trace(module: nn.Module, inputs: list[Input], sample: Sample, opset: int, scratch: Path) -> ir.Model:
+def _trace(
+    module: nn.Module, inputs: list[Input], sample: Sample, opset: int, scratch: Path, may_read: bool
+) -> ir.Model:
     names, path = list(sample.inputs), scratch / "traced.onnx"
     torch.onnx.export(
-        module if isinstance(module, torch.jit.ScriptModule) else _Flat(module, names),
+        module if isinstance(module, torch.jit.ScriptModule) else _Flat(module, names, may_read),
         _arguments(sample),
         str(path),
         dynamo=False,

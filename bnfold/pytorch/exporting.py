@@ -13,7 +13,8 @@ from torch import nn
 
 from bnfold.check.inputs import ShapesLike, fed_inputs
 from bnfold.errors import BadInput, BnfoldError
-from bnfold.graph.saving import drafting, in_memory
+from bnfold.graph.encoding import in_memory
+from bnfold.graph.saving import drafting
 from bnfold.pytorch import checkpoint as checkpoints
 from bnfold.pytorch.checkpoint import CheckpointLike, ModelArguments, refuse_to_overwrite
 from bnfold.pytorch.conversion import Conversion, Converting
@@ -38,6 +39,7 @@ def export(
     input_shapes: ShapesLike = (),
     inputs: InputsLike | None = None,
     fixed_batch: bool = False,
+    one_path: bool = False,
     seed: int = 0,
     opset: int = DEFAULT_OPSET,
     tolerance: float | None = None,
@@ -63,7 +65,7 @@ def export(
         # Whatever can be refused is refused before recalibration, which can take hours.
         with drafting(target or Path(folder, "model.onnx")) as draft:
             refuse_to_overwrite(draft.target, loaded.file, data and data.file, inputs)
-            converting = Converting(loaded, opset, tolerance, seed, draft, Path(folder))
+            converting = Converting(loaded, opset, one_path, tolerance, seed, draft, Path(folder))
             statistics = settle(loaded, data, device) if data else None
             report = ExportReport(loaded.format, loaded.architecture, loaded.key, statistics, loaded.notes)
             if statistics and statistics.rank:

@@ -13,7 +13,6 @@ from bnfold.errors import BadInput
 from bnfold.pytorch.foreign import blaming
 from bnfold.pytorch.inputs import Input
 from bnfold.pytorch.signature import Signature, Tensors, named_outputs
-from bnfold.pytorch.watching import ValueWatch
 
 Sizes = dict[str, int]
 
@@ -33,7 +32,7 @@ class Sampler:
     def __init__(self, signature: Signature, seed: int) -> None:
         self._signature = signature
         self._random = torch.Generator().manual_seed(seed % 2**64)
-        self.reads_values = self.is_random = False
+        self.is_random = False
 
     def draw(self, inputs: list[Input], hints: list[str]) -> list[Sample]:
         """At least two samples, between which every open dimension changes. `hints` explain a failure."""
@@ -87,9 +86,8 @@ class Sampler:
         tensors = {item.name: self._values(item, sizes, real) for item in inputs}
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
         random_state = torch.get_rng_state()
-        with blaming(f"the model does not run on {shapes}", _ADVICE), torch.no_grad(), ValueWatch() as watch:
+        with blaming(f"the model does not run on {shapes}", _ADVICE), torch.no_grad():
             outputs = named_outputs(self._signature.call({name: tensor.clone() for name, tensor in tensors.items()}))
-        self.reads_values |= watch.saw_read
         self.is_random |= not random_state.equal(torch.get_rng_state())
         # In ONNX, an output cannot have the name of an input.
         renamed = {f"{name}_out" if name in tensors else name: t.detach().clone() for name, t in outputs.items()}

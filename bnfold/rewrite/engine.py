@@ -1,6 +1,6 @@
 """Applies merges and folds until none is left, and keeps an account of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
+from bnfold.errors import BadInput
 from bnfold.graph.editor import Editor
 from bnfold.graph.facts import Facts
 from bnfold.graph.maps import ARITHMETIC, check_norm
 from bnfold.graph.network import Network
 from bnfold.graph.nodes import BATCHNORM, op, required
-from bnfold.graph.structure import all_nodes
 from bnfold.reports import Action, Outcome
 from bnfold.rewrite import idioms, merge, tidy
 from bnfold.rewrite.plan import plan_removal
@@ -45,7 +45,7 @@ class Rewriter:
         self.rewrites: list[Rewrite] = []
         self.outcomes: dict[ir.Node, Outcome] = {}
         self.constants_folded = self.layers_merged = self.nodes_tidied = 0
-        self._model, self._options = model, options
+        self._options = options
         self._editor = Editor(model, facts)
         self._network = Network(facts, self._editor)
         nodes = list(self._editor.position)
@@ -59,21 +59,25 @@ class Rewriter:
 
     def run(self) -> None:
         """Merging goes first, as it sees through maps, while a fold might move one into a shared tensor."""
-        options = self._options
         with np.errstate(all="ignore"):  # results that are not finite are caught where they matter
             done = -1
             while done < (done := len(self.rewrites)):
-                for node in self._nodes({"Pad"} if not options.adjacent_only else ()):
-                    self._absorb_padding(node)
-                for node in self._nodes({"Add", "Sub", "Sum"} if options.merge else ()):
-                    self._merge(node)
-                for node in self._nodes({BATCHNORM, *ARITHMETIC}):
-                    self._fold(node)
+                if not self._options.adjacent_only:
+                    self._sweep(self._absorb_padding, {"Pad"})
+                if self._options.merge:
+                    self._sweep(self._merge, {"Add", "Sub", "Sum"})
+                self._sweep(self._fold, {BATCHNORM, *ARITHMETIC})
             self._network.write_units()
 
-    def _nodes(self, kinds: Iterable[str]) -> Iterable[ir.Node]:
-        chosen = [node for node in all_nodes(self._model) if op(node) in kinds]
-        return (node for node in chosen if node.graph is not None)
+    def _sweep(self, rewrite: Callable[[ir.Node], None], kinds: set[str]) -> None:
+        position = self._editor.position
+        for node in sorted((node for node in position if node.op_type in kinds), key=position.__getitem__):
+            try:
+                if node.graph is not None and op(node):
+                    rewrite(node)
+            except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+                # onnx's inference lets some impossible shapes and attributes through.
+                raise BadInput(f"the graph around {self._editor.describe(node)} is malformed: {error}") from error
 
     def _spare(self, pattern: str) -> bool:
         names = self._editor.original_name

@@ -16,9 +16,9 @@ from bnfold.algebra.affine import IDENTITY, Affine, Array, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
-from bnfold.graph.layers import LAYERS, needs_add
+from bnfold.graph.layers import needs_add
 from bnfold.graph.maps import ARITHMETIC, Step
-from bnfold.graph.network import Network, Unit
+from bnfold.graph.network import UNITS, Network, Unit
 from bnfold.graph.nodes import BATCHNORM, SHAPE_READERS, attribute, op, readers, required
 from bnfold.rewrite.rules import RULES, Maps, Moves, Site
 
@@ -26,6 +26,7 @@ Edge = tuple[ir.Node, int]
 
 # Plans advance side by side and the smallest wins. The last bound keeps time linear in the graph.
 _BUDGETS = (3, 12, 48, 256)
+_FIRST, _TRAVELLING, _ARRIVING, _LAST = range(4)
 _JOINS = frozenset({"Add", "Sub", "Sum", "Mul", "Concat"})
 _QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 
@@ -127,18 +128,20 @@ class _Plan:
         return self._backward.pop(edge, None) or self._forward.get(edge[0], {}).pop(edge[1], IDENTITY)
 
     def _put(self, edge: Edge, step: Affine, forward: bool) -> None:
-        """Queue a map. Backward, later tensors go first and joins go last, so that maps on parallel paths meet."""
+        """Queue a map, in an order that lets maps on parallel paths meet, and a hopeless plan fail early."""
         node, index = edge
         if step.is_identity:
             return
         if forward:
             self._forward.setdefault(node, {})[index] = step
-            heappush(self._queue, (2 * (node.op_type in _JOINS), self._position[node], next(self._serial), node, None))
+            is_join = node.op_type in _JOINS and len(node.inputs) > 1
+            urgency = (_LAST if is_join else _FIRST, self._position[node])
         else:
             self._backward[edge] = step
             producer = required(node, index).producer()
             position = len(self._position) if producer is None else self._position[producer]
-            heappush(self._queue, (1, -position, next(self._serial), node, index))
+            urgency = (_ARRIVING, position) if op(producer) in UNITS else (_TRAVELLING, -position)
+        heappush(self._queue, (*urgency, next(self._serial), node, None if forward else index))
 
     def _pull(self, reader: ir.Node, index: int, step: Affine) -> None:
         """Make a tensor's producer apply the map, and the tensor's other readers undo it."""
@@ -192,7 +195,7 @@ class _Plan:
             (step,) = maps.values()
             return self._apply(node, Moves(outputs={0: step}) if forward else Moves(inputs={self._operand: step}))
         self._network.check_editable(node)
-        if kind in LAYERS or kind == BATCHNORM:
+        if kind in UNITS:
             return self._absorb_in_unit(node, maps, forward)
         if node.op_type in _QUANTISERS:
             raise Blocked("quantises an activation; fold before quantising")

@@ -6,8 +6,8 @@ import onnx_ir as ir
 from bnfold.algebra.affine import IDENTITY, Affine
 from bnfold.algebra.blocked import Blocked
 from bnfold.graph.layers import LAYERS
-from bnfold.graph.network import Network
-from bnfold.graph.nodes import BATCHNORM, op, readers, required
+from bnfold.graph.network import UNITS, Network
+from bnfold.graph.nodes import op, readers, required
 from bnfold.rewrite.rules.base import RULES, Maps, Moves, Site, no_shift, rule
 from bnfold.rewrite.rules.channelwise import rectifier
 
@@ -70,7 +70,7 @@ def _readiness(network: Network, value: ir.Value) -> int:
     for _ in range(8):
         best = best if len(readers(value)) == 1 and not value.is_graph_output() else _SHARED
         node = value.producer()
-        if op(node) in LAYERS or op(node) == BATCHNORM:
+        if op(node) in UNITS:
             return best
         if node is None or RULES.get(op(node), rectifier) is rectifier:
             break
