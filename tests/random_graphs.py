@@ -145,6 +145,8 @@ class Grower:
         kind = self.pick(
             ["Relu", "Relu", "Relu", "LeakyRelu", "PRelu", "Identity", "Dropout", "Cast", "Tanh", "Abs", "Softplus"]
         )
+        if self.chance(0.08):
+            return self.g.CastLike(x.name, self.pick(self.pool).name), x.dims
         extra, settings = [self.g.normal(1)] * (kind == "PRelu"), {"to": TensorProto.FLOAT} if kind == "Cast" else {}
         return getattr(self.g, kind)(x.name, *extra, **settings), x.dims
 

@@ -34,6 +34,10 @@ FOLDS = {
         lambda g: g.bn(g.Conv(g.image(), g.Cast(g.const(g.normal(6, 6, 3, 3), np.float16), to=1))),
     ),
     "weight of one number": ("Conv", lambda g: g.bn(g.Conv(g.image(), g.Expand(0.5, [6, 6, 3, 3])))),
+    "bias made like the input": (
+        "Conv Conv",
+        lambda g: g.bn(g.Conv(x := g.conv(g.image()), g.normal(6, 6, 1, 1), g.Expand(g.CastLike(0.0, x), [6]))),
+    ),
     "gamma from constant of shape": (
         "Conv",
         lambda g: g.BatchNormalization(g.conv(g.image()), g.Add(g.ConstantOfShape([6]), 2.0), *[g.positive(6)] * 3),

@@ -50,6 +50,10 @@ MERGES = {
         "Conv",
         lambda g: g.Add(branch(g, g.Pad(x := g.image(), [0, 0, 1, 1] * 2), [3, 3], pads=[0] * 4), g.bn(x)),
     ),
+    "a slice of everything": (
+        "Conv",
+        lambda g: g.Add(g.Slice(block(g, x := g.image(), [3, 3]), [0], [6], [1]), g.bn(x)),
+    ),
     "1d": ("Conv", lambda g: block(g, g.input("batch", 6, "time"), [5], [3], identity=True)),
     "3d": ("Conv", lambda g: block(g, g.input(1, 6, 3, 3, 3), [3, 3, 3], [1, 1, 1], identity=True)),
     "transposed": ("ConvTranspose", transposed),
@@ -80,6 +84,7 @@ APART = {
     "dense 1x1 beside depthwise": lambda g: g.Add(block(g, x := g.image(), [1, 1]), block(g, x, [3, 3], group=6)),
     "an activation": lambda g: g.Add(block(g, x := g.image(), [3, 3]), g.Relu(block(g, x, [1, 1]))),
     "a branch that is read": lambda g: [y := block(g, x := g.image(), [3, 3]), g.Add(y, block(g, x, [1, 1]))],
+    "a slice that reverses": lambda g: g.Add(g.Slice(block(g, x := g.image(), [3, 3]), [-1], [-9], [1], [-1]), g.bn(x)),
     "a broadcast": lambda g: g.Add(block(g, x := g.image(), [3, 3]), block(g, x, [6, 6], pads=[0] * 4)),
     "same padding that depends on the size": lambda g: block(
         g, open_image(g), [3, 3], [1, 1], strides=[2, 2], auto_pad="SAME_UPPER"

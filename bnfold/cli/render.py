@@ -80,7 +80,7 @@ def show_fold(report: FoldReport, every_batchnorm: bool = False) -> None:
     counts = {
         "layers merged": report.layers_merged,
         "constants folded": report.constants_folded,
-        "pads and reshapes removed": report.nodes_tidied,
+        "layout nodes removed": report.nodes_tidied,
     }
     if any(counts.values()):
         say(f"Also        {', '.join(f'{what}: {number}' for what, number in counts.items() if number)}")

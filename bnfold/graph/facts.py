@@ -13,7 +13,7 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Open, Shape, fixed, unknown
 from bnfold.errors import BadInput
 from bnfold.graph.constants import EVALUATORS, read_tensor, stored_in
-from bnfold.graph.nodes import BATCHNORM, attribute, describe, op, operand, subgraphs
+from bnfold.graph.nodes import BATCHNORM, attribute, describe, op, operand, peeks, required, subgraphs
 from bnfold.graph.shapes import Info, Invalid, declared, inference
 from bnfold.graph.structure import roots
 
@@ -132,8 +132,10 @@ class Facts:
         return self._open_sizes.get(value) if value else None
 
     def _learn_value(self, node: ir.Node, info: Info) -> None:
-        output, inputs = node.outputs[0], [value for value in node.inputs if value]
-        if op(node) == "Shape" and (dims := self.shape(inputs[0])) is not None:
+        output = node.outputs[0]
+        operands = [None if peeks(node, index) else value for index, value in enumerate(node.inputs)]
+        inputs = [value for value in operands if value]
+        if op(node) == "Shape" and (dims := self.shape(required(node))) is not None:
             part = slice(attribute(node, "start"), attribute(node, "end"))
             self._learn_small(output, lambda: _cast(np.array(dims[part], object), info.dtype))
         if not all(value in self._recipes or value in self._open_sizes for value in inputs):
@@ -144,7 +146,7 @@ class Facts:
         if not (evaluate := EVALUATORS.get(op(node))):
             return
         attributes = {name: attr.value for name, attr in node.attributes.items()}
-        sources = [v and (self._recipes.get(v) or partial(self._open_sizes.get, v)) for v in node.inputs]
+        sources = [v and (self._recipes.get(v) or partial(self._open_sizes.get, v)) for v in operands]
 
         def compute() -> Array:
             arrays = (source() if source else None for source in sources)

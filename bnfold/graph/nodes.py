@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 BATCHNORM = "BatchNormalization"
-SHAPE_READERS = frozenset({"Shape", "Size"})
+_PEEKS = frozenset({("Shape", 0), ("Size", 0), ("CastLike", 1)})
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
@@ -40,9 +40,18 @@ def describe(node: ir.Node) -> str:
     return f"{node.op_type} '{name_of(node)}'"
 
 
+def peeks(node: ir.Node, index: int) -> bool:
+    """Whether a node looks only at the shape or type of an input."""
+    return (op(node), index) in _PEEKS
+
+
+def reads(value: ir.Value) -> list[tuple[ir.Node, int]]:
+    """The uses of a tensor that depend on its numbers."""
+    return [use for use in value.uses() if not peeks(*use)]
+
+
 def readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that depend on the numbers in a tensor, once for each use."""
-    return [use.node for use in value.uses() if use.node.op_type not in SHAPE_READERS]
+    return [node for node, _ in reads(value)]
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:

@@ -63,7 +63,7 @@ class Rewriter:
             done = -1
             while done < (done := len(self.rewrites)):
                 if not self._options.adjacent_only:
-                    self._sweep(self._absorb_padding, {"Pad"})
+                    self._sweep(self._tidy, set(tidy.TIDIERS))
                 if self._options.merge:
                     self._sweep(self._merge, {"Add", "Sub", "Sum"})
                 self._sweep(self._fold, {BATCHNORM, *ARITHMETIC})
@@ -127,10 +127,10 @@ class Rewriter:
         merge.apply_merges(self._network, root, merges, others)
         self._log(root, "merging at", [root])
 
-    def _absorb_padding(self, pad: ir.Node) -> None:
-        if convs := tidy.absorb_padding(self._network, pad):
+    def _tidy(self, node: ir.Node) -> None:
+        if edited := tidy.TIDIERS[node.op_type](self._network, node):
             self.nodes_tidied += 1
-            self._log(pad, "folding", convs)
+            self._log(node, "removing", edited)
 
     def _list(self, absorbers: list[ir.Node]) -> str:
         names = [self._editor.describe(node) for node in dict.fromkeys(absorbers)]

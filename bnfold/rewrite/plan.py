@@ -19,7 +19,7 @@ from bnfold.algebra.norm import Norm
 from bnfold.graph.layers import needs_add
 from bnfold.graph.maps import ARITHMETIC, Step
 from bnfold.graph.network import UNITS, Network, Unit
-from bnfold.graph.nodes import BATCHNORM, SHAPE_READERS, attribute, op, readers, required
+from bnfold.graph.nodes import BATCHNORM, attribute, op, readers, reads, required
 from bnfold.rewrite.rules import RULES, Maps, Moves, Site
 
 Edge = tuple[ir.Node, int]
@@ -120,7 +120,7 @@ class _Plan:
         for index, step in moves.outputs.items():
             if not step.is_identity:
                 self._change(node.outputs[index], step)
-                for edge in node.outputs[index].uses():
+                for edge in reads(node.outputs[index]):
                     waiting = self._take(edge)
                     self._put(edge, step if waiting is IDENTITY else step.then(waiting), forward=True)
 
@@ -157,9 +157,9 @@ class _Plan:
         if reader is not self._seed:
             self._network.precision(value).check_gain(step)
         undo = None
-        for edge in value.uses():
-            if edge != (reader, index) and op(edge.node) not in SHAPE_READERS:
-                self.at, waiting = edge.node, self._take(edge)
+        for edge in reads(value):
+            if edge != (reader, index):
+                self.at, waiting = edge[0], self._take(edge)
                 left = undo if undo and waiting is IDENTITY else waiting.undoing(step)
                 if not left.is_identity and not undo:
                     self._check_lossless(step, value)
@@ -201,8 +201,7 @@ class _Plan:
             raise Blocked("quantises an activation; fold before quantising")
         if kind not in RULES:
             raise Blocked("passes neither a scale nor a shift")
-        if kind not in SHAPE_READERS:
-            self._network.precision(node.outputs[0])
+        self._network.precision(node.outputs[0])
         self._apply(node, RULES[kind](Site(self._network, node, forward), maps))
 
     def _absorb_in_unit(self, node: ir.Node, maps: Maps, forward: bool) -> None:

@@ -3,13 +3,14 @@
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.linear import Linear
 from bnfold.graph.constants import RESHAPES
 from bnfold.graph.network import Network
-from bnfold.graph.nodes import attribute, op, required, sole_reader
+from bnfold.graph.nodes import attribute, op, operand, required, sole_reader
 from bnfold.graph.padding import padding_of
 
 _LONGEST_CHAIN = 4
@@ -63,6 +64,18 @@ def _undone_transpose(network: Network, node: ir.Node) -> ir.Value | None:
     return None
 
 
+def drop_idle_slice(network: Network, node: ir.Node) -> list[ir.Node]:
+    """Remove a Slice that takes everything, which still costs a copy and a change of layout. Returns it, if so."""
+    if not network.is_editable(node) or node.outputs[0].is_graph_output():
+        return []
+    facts, steps = network.facts, operand(node, 4)
+    shape, is_forward = facts.shape(required(node)), steps is None or np.all(facts.constant(steps) == 1)
+    if shape is None or shape != facts.shape(node.outputs[0]) or not is_forward:
+        return []
+    network.editor.replace(node.outputs[0], required(node))
+    return [node]
+
+
 def absorb_padding(network: Network, pad: ir.Node) -> list[ir.Node]:
     """Move a Pad of zeros into the Convs that are its only readers. Returns those."""
     uses = pad.outputs[0].uses()
@@ -86,3 +99,6 @@ def absorb_padding(network: Network, pad: ir.Node) -> list[ir.Node]:
             network.editor.set_input(node, 0, source)
         return list(padded)
     return []
+
+
+TIDIERS = {"Slice": drop_idle_slice, "Pad": absorb_padding}

@@ -26,16 +26,11 @@ def dropout(site: Site, step: Affine) -> Affine:
     return step
 
 
-@unary("Cast")
+@unary("Cast", "CastLike")
 def cast(site: Site, step: Affine) -> Affine:
     for value in (required(site.node), site.node.outputs[0]):
         site.network.precision(value)
     return step
-
-
-@rule("Shape", "Size")
-def shape(site: Site, maps: Maps) -> Moves:
-    return Moves()
 
 
 @unary("Transpose")
