@@ -1,9 +1,12 @@
 """Print the accuracy of ONNX models on the held_out.npz that train.py wrote beside them."""
 
 import argparse
+import os
 from pathlib import Path
 
 import numpy as np
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 

@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import numpy as np
 import onnx
 import pytest
@@ -214,6 +216,15 @@ def test_a_loop_without_end_is_stopped(monkeypatch):
     body = g.body(lambda: [g.info(g.Identity("more"), [], bool), g.Tanh("state")], inputs)
     model = g.model(g.Loop("", g.const(True, bool), g.input(6), body=body))
     assert "ran past the limit" in bnfold.verify(model, model).reason
+
+
+def test_custom_operators():
+    library = import_module("onnxruntime_extensions").get_library_path()
+    g = Builder()
+    halves = g.NegPos(g.bn(g.conv(g.image())), domain="ai.onnx.contrib", outputs=2)
+    model = g.model([g.info(halves[0]), g.info(g.bn(g.conv(halves[1])))])
+    assert "NegPos" in bnfold.verify(model, model).reason
+    assert not bnfold.fold(model, custom_ops=[library]).kept
 
 
 def test_map_outputs():

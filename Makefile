@@ -1,0 +1,33 @@
+# Each target makes its own virtual environment, with the extra of the same name.
+PYTHON ?= python3
+DEMO := build/demo
+
+.PHONY: demo test lint benchmark
+.PRECIOUS: .venv-%/installed
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python models/train.py $(DEMO)
+	@set -e; for model in $(DEMO)/simple $(DEMO)/branched; do \
+	  for command in "export $$model.pt" "fold $$model.onnx" \
+	      "verify $$model.onnx $$model.folded.onnx" "bench $$model.onnx $$model.folded.onnx"; do \
+	    printf '\n$$ bnfold %s\n' "$$command"; .venv-demo/bin/bnfold $$command; \
+	  done; \
+	done; echo
+	.venv-demo/bin/python models/accuracy.py $(foreach name,simple branched,$(DEMO)/$(name).onnx $(DEMO)/$(name).folded.onnx)
+
+test: .venv-test/installed
+	.venv-test/bin/pytest -n auto --maxprocesses 4 -q
+
+lint: .venv-test/installed
+	.venv-test/bin/ruff check
+	.venv-test/bin/ruff format --check
+	.venv-test/bin/mypy
+
+benchmark: .venv-benchmark/installed
+	.venv-benchmark/bin/python -m benchmarks --chart build/benchmark.png
+	.venv-benchmark/bin/python -m benchmarks.scale
+
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,74 @@
+"""Each optimiser with its defaults. `python -m benchmarks.tools TOOL SOURCE TARGET` prints its time past imports."""
+
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+Optimise = Callable[[str, str], object]
+
+
+def _bnfold(verify: bool) -> Optimise:
+    from bnfold import fold
+
+    if verify:
+        import onnxruntime  # noqa: F401 (or its import would be timed)
+    return partial(fold, verify=verify)
+
+
+def _onnxruntime() -> Optimise:
+    import onnxruntime
+
+    def optimise(source: str, target: str) -> None:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = target
+        onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+    return optimise
+
+
+def _onnxslim() -> Optimise:
+    import onnxslim
+
+    return onnxslim.slim
+
+
+def _onnxsim() -> Optimise:
+    import onnxsim
+
+    return _on_files(lambda model: onnxsim.simplify(model)[0])
+
+
+def _onnxoptimizer() -> Optimise:
+    import onnxoptimizer
+
+    return _on_files(onnxoptimizer.optimize)
+
+
+def _onnxscript() -> Optimise:
+    import onnxscript.optimizer
+
+    return _on_files(onnxscript.optimizer.optimize)
+
+
+def _on_files(optimise: Callable) -> Optimise:
+    import onnx
+
+    return lambda source, target: onnx.save(optimise(onnx.load(source)), target)
+
+
+PEERS = {
+    "onnxruntime": _onnxruntime,
+    "onnxslim": _onnxslim,
+    "onnxsim": _onnxsim,
+    "onnxoptimizer": _onnxoptimizer,
+    "onnxscript": _onnxscript,
+}
+TOOLS = {"bnfold": partial(_bnfold, True), "bnfold --no-verify": partial(_bnfold, False), **PEERS}
+
+if __name__ == "__main__":
+    run = TOOLS[sys.argv[1]]()
+    start = time.perf_counter()
+    run(*sys.argv[2:])
+    print(time.perf_counter() - start)
