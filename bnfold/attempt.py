@@ -1,7 +1,7 @@
 """One try at rewriting a model, and what its check says about each rewrite."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from itertools import chain
 
 import onnx_ir as ir
 
@@ -53,6 +53,7 @@ class Attempt:
         self.rewrites = self._rewriter.rewrites
         names = computed_names(model.graph)
         self._shared, renamed = names & original_names, names - original_names
+        self._checked = self._boundaries.of(self.rewrites, self._shared) if self._boundaries else []
         # onnxruntime computes float16 in float32 on a CPU, so an overflow shows only in a tensor that is fetched.
         self._watched = {
             value.name: rewrite
@@ -76,10 +77,8 @@ class Attempt:
         )
 
     def check(self, file: ModelFile) -> Findings:
-        assert self._judge and self._boundaries
-        boundaries = self._boundaries.of(self.rewrites, self._shared)
-        findings = self._judge.check(file, self._shared, boundaries, [*self._watched])
-        return replace(findings, blank=findings.blank.intersection(boundaries))
+        assert self._judge
+        return self._judge.check(file, self._shared, self._checked, [*self._watched])
 
     def blame(self, findings: Findings) -> LeftOut:
         """The rewrites to leave out next: one for each tensor that differs, or else all that could not be checked."""
@@ -87,7 +86,7 @@ class Attempt:
         for culprit in findings.culprits:
             fault = f"failed its check at '{culprit.tensor}', with an error of {culprit.error:.1e}"
             blamed |= {rewrite.seed: (rewrite.description, fault) for rewrite in self._suspects(culprit.tensor)[:1]}
-        for name in () if findings.failures else sorted(findings.blank):
+        for name in () if findings.failures else sorted(findings.blank.intersection(self._checked)):
             fault = f"could not be checked: '{name}' was NaN or empty, so give --inputs"
             blamed |= {rewrite.seed: (rewrite.description, fault) for rewrite in self._suspects(name)}
         return blamed
@@ -106,4 +105,9 @@ def gains_from_inlining(document: Document, options: Options) -> bool:
         return count_expanded(Attempt(reopen(document.file), options, {}, inline=inline).document.model)[BATCHNORM]
 
     model = document.model
-    return bool(model.functions and count_expanded(model)[BATCHNORM] and (kept := left(False)) and left(True) < kept)
+    if not model.functions:
+        return False
+    calls = [node for node in all_nodes(model) if node.op_identifier() in model.functions]
+    if any(map(options.keeps, chain(calls, *(function.all_nodes() for function in model.functions.values())))):
+        return False  # inlining would remove or rename them
+    return bool(count_expanded(model)[BATCHNORM] and (kept := left(False)) and left(True) < kept)

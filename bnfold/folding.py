@@ -8,8 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from bnfold.attempt import Attempt, LeftOut, gains_from_inlining
-from bnfold.check.inputs import ArraysLike, Feeder, ShapesLike
+from bnfold.check.given import ArraysLike, ShapesLike
+from bnfold.check.inputs import Feeder
 from bnfold.check.judge import Judge
+from bnfold.check.probes import Side
 from bnfold.check.runtime import Libraries, Runtime
 from bnfold.collector import collector_paused
 from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
@@ -52,10 +54,13 @@ def fold(
     source, target = document.file, None if output is None else Path(output)
     if target and target.resolve() in source.data_files:
         raise BadInput(f"cannot write {target}: it holds the weights of {source.name}")
+    if target and isinstance(inputs, str | os.PathLike) and target.resolve() == Path(inputs).resolve():
+        raise BadInput(f"cannot write {target}: it holds the inputs")
 
     def make_judge(document: Document, facts: Facts) -> Judge:
-        feeder = Feeder.of(document.model.graph, facts, input_shapes, inputs, seed)
-        return Judge(document, document, facts, feeder, runtime, tolerance)
+        side = Side(document.model.graph, facts)
+        feeder = Feeder(*side, input_shapes, inputs, seed)
+        return Judge(document.file, side, side, feeder, runtime, tolerance)
 
     with drafting(target) if target else nullcontext() as draft:
         try:
@@ -68,10 +73,8 @@ def fold(
             report = replace(
                 report, bench=measure(reopen(source), file, replace(runtime, threads=1), input_shapes, inputs, seed)
             )
-        if draft:
-            in_place = os.path.realpath(source.name) == os.path.realpath(draft.target) and not draft.target.is_symlink()
-            draft.publish(spare=frozenset() if in_place else source.data_files)
-    return replace(report, output=target)
+        notes = draft.publish() if draft else ()
+    return replace(report, output=target, notes=report.notes + notes)
 
 
 def inspect(
@@ -118,7 +121,7 @@ def _rewrite(
         except (CheckFailed, CouldNotVerify) as failure:
             verdict = VerifyReport.of(failure)
             raise verdict.failure(replace(report, verification=verdict)) from None
-        verdict = findings.report(running_is_enough=not attempt.rewrites)
+        verdict = findings.report(is_convincing=findings.is_informative or not attempt.rewrites)
         report = replace(report, verification=verdict)
         blamed = {} if verdict.verdict == "could not verify" else attempt.blame(findings)
         if verdict and not blamed:

@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from bnfold.algebra.affine import Array
-from bnfold.check.inputs import ArraysLike, Feeder, ShapesLike
+from bnfold.check.given import ArraysLike, ShapesLike
+from bnfold.check.inputs import Feeder
 from bnfold.check.runtime import CPU, Feeds, Libraries, Runtime, Session, find_provider
 from bnfold.errors import BadInput, CheckFailed
 from bnfold.graph.facts import Facts
 from bnfold.graph.loading import Document, ModelFile, ModelLike, load
 from bnfold.reports import BenchReport, Latency, Timing
-from bnfold.verification import interface_differences
+from bnfold.verification import input_differences
 
 _log = logging.getLogger("bnfold")
 
@@ -54,7 +55,7 @@ def bench(
         plotting.check_format(Path(plot))
     runtime = Runtime(tuple(custom_ops), provider=find_provider(provider), threads=threads)
     first, second = load(original), load(other)
-    if reason := next(interface_differences(first.model.graph, second.model.graph, outputs=False), None):
+    if reason := next(input_differences(first.model.graph, second.model.graph), None):
         raise CheckFailed(reason)
     Facts(second.model)  # refuses a model that is past the limits
     report = measure(first, second.file, runtime, input_shapes, inputs, seed)
@@ -69,7 +70,7 @@ def bench(
 def measure(
     original: Document, other: ModelFile, runtime: Runtime, input_shapes: ShapesLike, inputs: ArraysLike, seed: int
 ) -> BenchReport:
-    feeder = Feeder.of(original.model.graph, Facts(original.model), input_shapes, inputs, seed)
+    feeder = Feeder(original.model.graph, Facts(original.model), input_shapes, inputs, seed)
     (feeds, *_), _ = feeder.first_working(runtime.open(original.file))
     on, off = (_time((original.file, other), replace(runtime, optimise=flag), feeds) for flag in (True, False))
     return BenchReport(on, off, runtime.provider, runtime.threads, {name: array.shape for name, array in feeds.items()})

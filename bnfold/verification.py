@@ -9,14 +9,16 @@ import onnx_ir as ir
 
 from bnfold.algebra.precision import PRECISIONS
 from bnfold.check.findings import compare, nudged
-from bnfold.check.inputs import ArraysLike, Feeder, ShapesLike, fed_inputs
+from bnfold.check.given import ArraysLike, ShapesLike
+from bnfold.check.inputs import Feeder, fed_inputs
 from bnfold.check.judge import Judge
-from bnfold.check.probes import DEFAULT_TOLERANCE, Probe
+from bnfold.check.probes import DEFAULT_TOLERANCE, Probe, Side
 from bnfold.check.runtime import Feeds, Libraries, RunFailed, Runtime
 from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
 from bnfold.graph.facts import Facts
 from bnfold.graph.loading import ModelFile, ModelLike, load
 from bnfold.graph.nodes import computed_names
+from bnfold.graph.preparing import overridable
 from bnfold.reports import VerifyReport
 
 
@@ -33,16 +35,16 @@ def verify(
     """Run both models on the same inputs, with onnxruntime's optimiser off, and compare what they compute."""
     check_tolerance(tolerance)
     first, second = load(original), load(other)
-    if reason := next(interface_differences(first.model.graph, second.model.graph), None):
+    if reason := next(_interface_differences(first.model, second.model), None):
         return VerifyReport("different", reason)
     try:
-        facts = Facts(first.model)
-        Facts(second.model)  # refuses a model that is past the limits
-        feeder = Feeder.of(first.model.graph, facts, input_shapes, inputs, seed)
-        judge = Judge(first, second, facts, feeder, Runtime(tuple(custom_ops)), tolerance)
+        sides = [Side(document.model.graph, Facts(document.model)) for document in (first, second)]
+        feeder = Feeder(*sides[0], input_shapes, inputs, seed)
+        judge = Judge(first.file, sides[0], sides[1], feeder, Runtime(tuple(custom_ops)), tolerance)
         file, names = second.file, computed_names(second.model.graph)
-        del first, second, facts
-        return judge.check(file, names).report()
+        del first, second, sides  # onnxruntime is about to need the memory
+        findings = judge.check(file, names)
+        return findings.report(is_convincing=findings.is_informative and findings.follows_inputs)
     except (CheckFailed, CouldNotVerify) as failure:
         return VerifyReport.of(failure)
 
@@ -64,7 +66,7 @@ def check_against(
             findings = findings.allowing_for(compare(probes, samples, got, moved, tolerances))
     except CouldNotVerify as failure:
         return VerifyReport("different" if isinstance(failure, RunFailed) else "could not verify", str(failure))
-    return findings.report()
+    return findings.report(findings.is_informative)
 
 
 def check_tolerance(tolerance: float | None) -> None:
@@ -72,18 +74,24 @@ def check_tolerance(tolerance: float | None) -> None:
         raise BadInput(f"the tolerance must be a finite number of 0 or more, not {tolerance}")
 
 
-def interface_differences(first: ir.Graph, second: ir.Graph, outputs: bool = True) -> Iterator[str]:
-    """What would break a caller that moves from the first model to the second."""
+def input_differences(first: ir.Graph, second: ir.Graph) -> Iterator[str]:
     inputs = [{value.name: value for value in fed_inputs(graph)} for graph in (first, second)]
     if inputs[0].keys() != inputs[1].keys():
         yield f"the inputs differ: {list(inputs[0])} against {list(inputs[1])}"
-    names = [list(dict.fromkeys(value.name for value in graph.outputs)) for graph in (first, second)]
-    if outputs and names[0] != names[1]:
-        yield f"the outputs differ: {names[0]} against {names[1]}"
     for name in (name for name in inputs[0] if name in inputs[1]):
         a, b = inputs[0][name], inputs[1][name]
         if a.dtype != b.dtype or (a.shape is not None and b.shape is not None and _sizes(a.shape) != _sizes(b.shape)):
             yield f"the input '{name}' differs: {a.dtype} {a.shape} against {b.dtype} {b.shape}"
+
+
+def _interface_differences(first: ir.Model, second: ir.Model) -> Iterator[str]:
+    """What would break a caller that moves from the first model to the second."""
+    yield from input_differences(first.graph, second.graph)
+    if lost := {value.name for value in overridable(first)} - {value.name for value in second.graph.inputs}:
+        yield f"the inputs differ: only the original lets callers set {sorted(map(str, lost))}"
+    names = [list(dict.fromkeys(value.name for value in model.graph.outputs)) for model in (first, second)]
+    if names[0] != names[1]:
+        yield f"the outputs differ: {names[0]} against {names[1]}"
 
 
 def _sizes(shape: ir.Shape) -> list[int | None]:

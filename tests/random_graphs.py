@@ -143,7 +143,20 @@ class Grower:
 
     def add_elementwise(self, x):
         kind = self.pick(
-            ["Relu", "Relu", "Relu", "LeakyRelu", "PRelu", "Identity", "Dropout", "Cast", "Tanh", "Abs", "Softplus"]
+            [
+                "Relu",
+                "Relu",
+                "Relu",
+                "LeakyRelu",
+                "PRelu",
+                "Identity",
+                "Dropout",
+                "Cast",
+                "Neg",
+                "Tanh",
+                "Abs",
+                "Softplus",
+            ]
         )
         if self.chance(0.08):
             return self.g.CastLike(x.name, self.pick(self.pool).name), x.dims

@@ -51,6 +51,7 @@ def test_exit_statuses_come_with_one_json_report(cli, model, stuck, tmp_path):
         (1, "verify", model, other),
         (1, "fold", stuck, "--require-all"),
         (2, "fold", "missing.onnx"),
+        (2, "fold", model, "--seed", "x"),
         (2, "verify", model, model, "--tolerance", "nan"),
         (2, "fold", model, "--custom-ops", "missing.so"),
         (2, "bench", model, model, "--provider", "absent"),

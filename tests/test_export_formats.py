@@ -255,6 +255,20 @@ def test_no_code_runs_without_trust(tmp_path, zipped):
     assert marker.exists()
 
 
+def test_a_legacy_checkpoint_cannot_have_torch_write_a_patch_file(tmp_path):
+    def text(value):
+        return pickle.BINUNICODE + len(value).to_bytes(4, "little") + value.encode()
+
+    where = b"}(" + text("module") + text("bnfold.pytorch.unpickling") + text("qualname") + text("Placeholder") + b"u"
+    made = text(str(tmp_path / "marker")) + b"]" + text("dump_patches") + b"at" + where + pickle.NEWOBJ_EX
+    body = b"\x80\x04(" + text("module") + b"ctorchvision.models._api\nWeightsEnum\n(" + made + text("f") * 2 + b"tQ."
+    header = b"".join(pickle.dumps(part, 2) for part in (torch.serialization.MAGIC_NUMBER, 1001, {}))
+    (path := tmp_path / "model.pt").write_bytes(header + body + pickle.dumps([], 2))
+    with pytest.raises(BadInput):
+        bnfold.export(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
 def test_hook_on_a_saved_module_is_not_dropped_or_run(tmp_path):
     net = sequential()
     net[0].register_forward_hook(print)

@@ -3,6 +3,7 @@
 import io
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -149,6 +150,8 @@ def test_paths_that_are_no_model(cli, tmp_path):
     assert "No such file" in cli("fold", "missing.onnx").stderr
     assert "is a folder" in cli("fold", ".").stderr
     assert "is a folder" in cli("fold", "m.onnx", "-o", ".").stderr
+    assert "is a folder" in cli("fold", "m.onnx", "-o", "new/").stderr
+    assert "holds the inputs" in cli("fold", "m.onnx", "-o", "x.npz", "--inputs", "x.npz").stderr
     assert "cannot write" in cli("fold", "m.onnx", "-o", "m.onnx/inside.onnx").stderr
 
 
@@ -165,14 +168,34 @@ def external(tmp_path):
     return save(build(conv_bn), tmp_path / "m.onnx", **EXTERNAL)
 
 
-def test_external_data_stays_external_and_an_earlier_output_is_replaced_whole(tmp_path, external):
+def test_external_data_stays_external_and_a_second_run_adds_no_file(tmp_path, external):
     before, target = contents(tmp_path), tmp_path / "out" / "folded.onnx"
-    for data_file in ("folded.onnx.data", "folded.onnx.1.data", "folded.onnx.data"):
-        bnfold.fold(external, target)
-        assert set(contents(target.parent)) == {"folded.onnx", data_file}
+    for _ in range(2):
+        assert not bnfold.fold(external, target).notes
+        assert set(contents(target.parent)) == {"folded.onnx", "folded.onnx.data"}
         assert error(external, target) < 2e-5
     assert contents(tmp_path) == before | {"out": False}
     assert error(external, bnfold.fold(external).model) < 2e-5
+
+
+def test_a_copy_of_an_earlier_output_keeps_its_weights(tmp_path, external):
+    target = tmp_path / "folded.onnx"
+    bnfold.fold(external, target)
+    backup = shutil.copy(target, tmp_path / "backup.onnx")
+    retrained = save(build(conv_bn, seed=1), tmp_path / "new.onnx", **EXTERNAL | {"location": "new.bin"})
+    (note,) = bnfold.fold(retrained, target).notes
+    assert "folded.onnx.data" in note
+    assert error(external, backup) < 2e-5 and error(retrained, target) < 2e-5
+
+
+def test_external_data_in_a_function(tmp_path):
+    g = Builder()
+    table = helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(np.ones((8, 6, 6, 6), np.float32)))
+    body = [table, helper.make_node("Concat", ["a", "c"], ["b"], axis=0)]
+    g.functions.append(helper.make_function("local", "F", ["a"], ["b"], body, [helper.make_opsetid("", g.opset)]))
+    model = g.model(g.F(conv_bn(g), domain="local"))
+    bnfold.fold(save(model, tmp_path / "m.onnx", convert_attribute=True, **EXTERNAL), tmp_path / "out" / "m.onnx")
+    assert error(model, tmp_path / "out" / "m.onnx") < 2e-5
 
 
 def test_folding_in_place(tmp_path, external):

@@ -1,5 +1,7 @@
 import pytest
-from graphs import BN, MIXED, folded, left
+from graphs import BN, MIXED, Builder, error, folded, left
+
+import bnfold
 
 
 def branch(g, x, kernel, **settings):
@@ -76,6 +78,18 @@ MERGES = {
         "Conv Sub Tanh",
         lambda g: g.Add(g.Sub(block(g, x := g.image(), [3, 3]), g.Tanh(x)), g.bn(x)),
     ),
+    "within a long sum": (
+        "Conv Sum",
+        lambda g: g.Sum(g.conv(x := g.image()), g.image(), g.conv(x), g.image(), g.image()),
+    ),
+    "beside a constant": (
+        "Conv",
+        lambda g: g.Sum(g.conv(x := g.image()), g.normal(6, 1, 1), g.Neg(g.Dropout(g.conv(x)))),
+    ),
+    "padded pool": (
+        "Conv",
+        lambda g: g.Add(g.conv(x := g.image()), g.bn(g.AveragePool(g.Pad(x, [0, 0, 1, 1] * 2), kernel_shape=[3, 3]))),
+    ),
     "only those that pay": ("Add Conv Conv", lambda g: block(g, g.image(), [1, 5], [5, 1], [1, 1])),
 }
 
@@ -85,6 +99,9 @@ APART = {
     "an activation": lambda g: g.Add(block(g, x := g.image(), [3, 3]), g.Relu(block(g, x, [1, 1]))),
     "a branch that is read": lambda g: [y := block(g, x := g.image(), [3, 3]), g.Add(y, block(g, x, [1, 1]))],
     "a slice that reverses": lambda g: g.Add(g.Slice(block(g, x := g.image(), [3, 3]), [-1], [-9], [1], [-1]), g.bn(x)),
+    "pools alone": lambda g: g.Sub(
+        g.AveragePool(x := g.image(), kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1), x
+    ),
     "a broadcast": lambda g: g.Add(block(g, x := g.image(), [3, 3]), block(g, x, [6, 6], pads=[0] * 4)),
     "same padding that depends on the size": lambda g: block(
         g, open_image(g), [3, 3], [1, 1], strides=[2, 2], auto_pad="SAME_UPPER"
@@ -116,3 +133,14 @@ def test_counts_and_no_merge():
     report = folded(recipe)
     assert (report.layers_merged, {outcome.action for outcome in report.batchnorms}) == (2, {"merged"})
     assert left(folded(recipe, merge=False)) == f"Add Add {BN} Conv Conv"
+
+
+def test_sizes_noted_in_the_file_are_not_trusted():
+    g = Builder()
+    x = g.Gelu(open_image(g), domain="com.microsoft")
+    model = g.model(block(g, x, [3, 3], [1, 1], strides=[2, 2], auto_pad="SAME_UPPER"))
+    model.graph.value_info.append(g.info(x, [1, 6, 8, 8]))
+    result = bnfold.fold(model, verify=False).model
+    for each in (model, result):
+        del each.graph.value_info[:]
+    assert error(model, result, size=7) < 2e-5

@@ -97,3 +97,30 @@ def test_a_function_is_not_inlined_for_nothing():
         return g.bn(g.Block(g.image(), domain="local"))
 
     assert operators(folded(recipe).model) == {"Block": 1, "Tanh": 1, BN: 1}
+
+
+def test_a_name_is_not_moved_in_front_of_a_subgraph_that_has_it_too():
+    def recipe(g):
+        y, x = g.conv(g.image()), g.image()
+        chosen = choose(g, lambda: g.Abs(g.Tanh(x)), lambda: g.Abs(x))
+        g.bn(y)
+        g.nodes[-1].output[0] = helper.get_node_attr_value(g.nodes[1], "then_branch").node[0].output[0]
+        return [chosen, g.Tanh(g.nodes[-1].output[0])]
+
+    assert not folded(recipe).kept
+
+
+def test_shapes_are_known_past_an_if():
+    def recipe(g):
+        x = g.image()
+        return g.pointwise(g.bn(g.Abs(choose(g, lambda: g.Tanh(x), lambda: g.Abs(x)).name)))
+
+    assert not folded(recipe).kept
+
+
+def test_keep_holds_inside_functions():
+    def recipe(g):
+        define(g, ["a"], lambda: g.bn("a", name="inner"))
+        return g.Block(g.conv(g.Block(g.conv(g.image()), domain="local")), domain="local")
+
+    assert operators(folded(recipe, keep="inner").model) == {"Block": 2, "Conv": 2, BN: 1}

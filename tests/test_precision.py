@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import BN, MIXED, build, folded, left, operators
+from graphs import BN, MIXED, build, folded, left, operators, session
 from onnx import TensorProto, numpy_helper
 
 import bnfold
@@ -60,6 +60,37 @@ def test_mixed_precision_is_judged_by_its_coarser_type():
 
     report = bnfold.fold(build(recipe))
     assert (left(report), report.verification.worst.tolerance) == ("Cast Cast Conv", 1e-2)
+
+
+def off_centre(g, x):
+    return g.BatchNormalization(x, np.ones(6), np.zeros(6), np.full(6, 300.0), np.full(6, 1e-3))
+
+
+LOSSY = {
+    "a large mean before a layer": lambda g: g.dense(off_centre(g, g.input(2, 6))),
+    "the same as arithmetic": lambda g: g.dense(g.Div(g.Sub(g.input(2, 6), 300.0), 0.03)),
+    "a narrowing cast": lambda g: g.Gemm(
+        g.Cast(g.bn(g.input(2, 6), variance=1e6), to=TensorProto.FLOAT16), g.const(g.normal(6, 6), np.float16)
+    ),
+}
+
+
+@pytest.mark.parametrize("recipe", LOSSY.values(), ids=LOSSY)
+def test_data_far_from_zero_keeps_its_digits(recipe):
+    """Random inputs around zero cannot show this, so it must be bounded beforehand."""
+    model = build(recipe)
+    x = np.random.default_rng(0).normal(*((0, 3e4) if "Cast" in operators(model) else (300, 0.03)), (2, 6))
+    x[0, 0] *= 1 if x.min() > 0 else 100
+    (want,), (got,) = (session(each).run(None, {"x0": np.float32(x)}) for each in (model, bnfold.fold(model).model))
+    np.testing.assert_allclose(got, want, atol=2e-5 * np.abs(want).max())
+
+
+def test_one_loud_channel_does_not_loosen_the_bound_for_the_rest():
+    def recipe(g):
+        y = g.conv(g.image())
+        return [g.Tanh(g.bn(y, gamma=[1] + [1e-3] * 5, variance=[1e6] + [1] * 5)), g.pointwise(y)]
+
+    assert "undo a shift" in folded(recipe).kept[0].detail
 
 
 def quantised_conv(g, x, per_channel=True, bias=()):

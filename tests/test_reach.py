@@ -76,6 +76,14 @@ FOLDS = {
             g.bn(g.Transpose(g.MatMul(g.input(2, 5, 6), g.normal(6, 6)), perm=[0, 2, 1])), perm=[0, 2, 1]
         ),
     ),
+    "before a gemm that transposes": (
+        "Gemm Transpose",
+        lambda g: g.Gemm(g.Transpose(g.bn(g.input(4, 6))), g.normal(6, 3), transA=1),
+    ),
+    "before a flatten of open size": (
+        "Flatten Gemm",
+        lambda g: g.dense(g.Flatten(g.bn(g.input("batch", 6, "h", "w"))), 294),
+    ),
     "frozen": ("Conv", lambda g: g.Add(g.Mul(g.conv(g.image()), g.positive(1, 6, 1, 1)), g.normal(6, 1, 1))),
     "input normalisation": ("Conv", lambda g: g.pointwise(g.Div(g.Sub(g.image(), g.normal(6, 1, 1)), 255.0))),
     "scale before a padded conv": ("Add Conv", lambda g: g.conv(g.Add(g.Mul(g.image(), 1.7), 0.3))),

@@ -7,7 +7,7 @@ from graphs import Builder, build, conv_bn
 from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
-from bnfold.check.inputs import parse_shapes
+from bnfold.check.given import parse_shapes
 
 
 def altered(model, index=0, factor=1.01):
@@ -60,6 +60,63 @@ def test_a_mask_does_not_excuse_a_fault_before_a_softmax():
     assert bnfold.verify(model, altered(model)).verdict == "different"
 
 
+HIDING = {
+    "a mask": lambda g, y: g.Add(y, np.array([0, 0, 0, 0, 0, -1e9])),
+    "large neighbours": lambda g, y: g.Concat(y, g.Mul(g.input("batch", 6), 1e5), axis=1),
+    "a selection of nothing": lambda g, y: g.Compress(y, g.Greater(g.input(6), 100.0), axis=1),
+    "chance": lambda g, y: g.Multinomial(y),
+}
+
+
+@pytest.mark.parametrize("tail", HIDING.values(), ids=HIDING)
+def test_a_fault_is_found_behind(tail):
+    model = build(lambda g: tail(g, g.dense(g.input("batch", 6))))
+    assert bnfold.verify(model, altered(model)).verdict == "different"
+    assert bnfold.verify(model, model).equivalent
+
+
+def test_heads_are_paired_across_different_reshapes():
+    def ending(reshape):
+        return build(lambda g: g.info(g.Identity(reshape(g, HEADS["softmax"](g, g.dense(g.input(1, 6)))), name="y")))
+
+    first, second = ending(lambda g, y: g.Flatten(y)), ending(lambda g, y: g.Reshape(y, [1, 6]))
+    second.graph.node[-1].output[0] = second.graph.output[0].name = first.graph.output[0].name
+    assert bnfold.verify(first, second).equivalent
+    assert bnfold.verify(first, altered(second)).verdict == "different"
+
+
+def test_random_numbers_must_be_drawn_alike():
+    small, large = (build(lambda g, s=s: g.Add(x := g.image(), g.RandomNormalLike(x, scale=s))) for s in (0.1, 10.0))
+    assert bnfold.verify(small, large).verdict == "different"
+    dropping = build(lambda g: g.bn(g.conv(g.Dropout(g.conv(g.image()), 0.5, g.const(True, bool)))))
+    assert not bnfold.fold(dropping).kept
+
+
+def test_height_and_width_are_told_apart():
+    def width_by(axis):
+        return build(lambda g: g.Mul(x := g.input(1, "h", "w"), g.Cast(g.Shape(x, start=axis, end=axis + 1), to=1)))
+
+    assert bnfold.verify(width_by(1), width_by(2)).verdict == "different"
+
+
+def test_a_name_on_two_axes_means_one_size():
+    model = build(lambda g: g.Add(g.input("batch", "tokens", 6), g.input("tokens", 6)))
+    assert bnfold.verify(model, model).input_shapes[0] == {"x0": (1, 64, 6), "x1": (64, 6)}
+
+
+def test_flags_are_tried_apart():
+    def gated(kind):
+        return build(lambda g: g.Where(getattr(g, kind)(g.input(dtype=bool), g.input(dtype=bool)), g.image(), 0.0))
+
+    assert bnfold.verify(gated("And"), gated("Or")).verdict == "different"
+
+
+def test_an_input_that_can_no_longer_be_set_is_a_difference():
+    model = build(conv_bn)
+    model.graph.input.append(Builder().info(model.graph.initializer[1].name, [6]))
+    assert "lets callers set" in bnfold.verify(model, build(conv_bn)).reason
+
+
 def chaotic(g):
     x = g.input(4, 32)
     for _ in range(26):
@@ -86,7 +143,14 @@ def all_nan(g):
 
 
 @pytest.mark.parametrize(
-    "recipe", [all_nan, lambda g: g.Relu(g.Neg(g.Abs(g.image()))), lambda g: g.Slice(g.image(), [0], [0], [1])]
+    "recipe",
+    [
+        all_nan,
+        lambda g: [all_nan(g), g.Tanh(g.image())],
+        lambda g: g.dense(g.Relu(g.Neg(g.Abs(g.input("batch", 6))))),
+        lambda g: g.Relu(g.Neg(g.Abs(g.image()))),
+        lambda g: g.Slice(g.image(), [0], [0], [1]),
+    ],
 )
 def test_nothing_informative_is_no_proof(recipe):
     report = bnfold.verify(build(recipe), build(recipe))
@@ -191,7 +255,7 @@ def test_real_inputs_make_a_model_verifiable(tmp_path, keyed):
         build(lambda g: g.bn(g.conv(g.Log(g.Sub(g.input(2, 6, 6, 6), 50.0))))),
         np.random.default_rng(0).uniform(60, 255, (6, 6, 6, 6)),
     )
-    np.savez(tmp_path / "inputs.npz", *[data][keyed:], **({"x0": data} if keyed else {}))
+    np.savez(tmp_path / "inputs.npz", *[data][keyed:], **({"x0": data, "labels": [1]} if keyed else {}))
     assert bnfold.verify(model, model).verdict == "could not verify"
     assert len(bnfold.fold(model, inputs=tmp_path / "inputs.npz").verification.input_shapes) == 3
 

@@ -25,9 +25,15 @@ class Norm:
         return cls(along(axis, scale, beta - scale * mean), axis, mean, variance, epsilon)
 
     @property
-    def input_size(self) -> float:
-        """The root mean square of the input."""
-        return float(np.sqrt(np.mean(self.variance + self.epsilon + self.mean**2)))
+    def input_sizes(self) -> Array:
+        """The root mean square of each channel of the input."""
+        return np.asarray(np.sqrt(self.variance + self.epsilon + self.mean**2))
+
+    @property
+    def output_size(self) -> float:
+        """The root mean square of the output."""
+        scale, shift = self.map.channels(self.axis, self.mean.size)
+        return float(np.sqrt(np.mean(scale**2 * (self.variance + self.epsilon) + (scale * self.mean + shift) ** 2)))
 
     def after(self, step: Affine) -> Norm:
         step.channels(self.axis, self.mean.size)

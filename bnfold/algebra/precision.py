@@ -51,6 +51,11 @@ class Precision:
         if (gain := np.abs(step.scale).max()) > self.gain:
             raise Blocked(f"would give values {gain:.3g} times as large, too much for {self.dtype}")
 
+    def check_cancellation(self, ratio: float) -> None:
+        """Make sure that terms `ratio` times as large as their sum leave it within half the tolerance."""
+        if ratio * float(np.finfo(self.dtype).eps) > self.tolerance / 2:
+            raise Blocked(f"would have to cancel a mean {ratio:.3g} times its result, too much for {self.dtype}")
+
     def check_inverse(self, step: Affine, size: float) -> None:
         """Make sure that a tensor of about `size` can be had back from what the map makes of it."""
         scale = np.abs(step.scale)

@@ -78,8 +78,13 @@ class Window:
         return tuple(taps.number for taps in self.axes)
 
     @property
+    def pads(self) -> tuple[int, ...]:
+        """In ONNX's order."""
+        return (*(taps.before for taps in self.axes), *(taps.after for taps in self.axes))
+
+    @property
     def is_padded(self) -> bool:
-        return bool(self.special) or any(taps.before or taps.after for taps in self.axes)
+        return bool(self.special) or any(self.pads)
 
     @property
     def is_pointwise(self) -> bool:

@@ -1,13 +1,13 @@
 """Comparisons of tensors, and the verdict that they add up to."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bnfold.algebra.precision import PRECISIONS
-from bnfold.check.compare import difference
+from bnfold.check.compare import Difference, difference
 from bnfold.check.probes import Probe
 from bnfold.check.runtime import Feeds
 from bnfold.reports import Comparison, VerifyReport
@@ -22,8 +22,7 @@ _HIGHEST_TOLERANCE = 5e-2
 @dataclass(frozen=True)
 class Findings:
     comparisons: list[Comparison]
-    blank: frozenset[str]  # tensors that were empty or all NaN
-    informative: bool
+    differences: dict[Probe, Difference]
     samples: list[Feeds]
     remarks: tuple[str, ...] = ()
     culprits: tuple[Comparison, ...] = ()  # where to look for the cause of the failures
@@ -31,6 +30,22 @@ class Findings:
     @property
     def failures(self) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if not comparison.passed]
+
+    @property
+    def blank(self) -> set[str]:
+        """The tensors that were empty or all NaN."""
+        return {probe.name for probe, found in self.differences.items() if not found.has_numbers}
+
+    @property
+    def is_informative(self) -> bool:
+        """Something varies, and for an output that is empty or all NaN, something further in."""
+        roles = {probe.role for probe, found in self.differences.items() if found.varies}
+        outputs = (found for probe, found in self.differences.items() if probe.role == "output")
+        return bool(roles if all(found.has_numbers for found in outputs) else roles - {"output"})
+
+    @property
+    def follows_inputs(self) -> bool:
+        return any(found.varies and found.follows_inputs for found in self.differences.values())
 
     def allowing_for(self, noise: "Findings", capped: bool = True) -> "Findings":
         """Excuse what the original does to itself, when its inputs move by one rounding step.
@@ -53,7 +68,7 @@ class Findings:
         )
         return replace(self, comparisons=comparisons, remarks=self.remarks + remarks[-1:])
 
-    def report(self, running_is_enough: bool = False) -> VerifyReport:
+    def report(self, is_convincing: bool) -> VerifyReport:
         report = VerifyReport(
             "equivalent",
             "; ".join(self.remarks) or None,
@@ -68,28 +83,21 @@ class Findings:
             advice = f"--tolerance {passing:.1e} would pass" if passing else "no tolerance would pass"
             reason = f"the first tensor that differs is '{first.tensor}', {amount}; {advice}"
             return replace(report, verdict="different", reason=reason, first_mismatch=first, passing_tolerance=passing)
-        if not (self.informative or running_is_enough):
-            reason = "every tensor compared was NaN, constant or empty; give real data with --inputs"
+        if not is_convincing:
+            reason = "the tensors compared were NaN, constant or empty; give real data with --inputs"
             return replace(report, verdict="could not verify", reason=reason)
         return report
 
 
 def compare(
-    probes: Iterable[Probe],
-    samples: list[Feeds],
-    wanted: Results,
-    got: Results,
-    tolerances: Mapping[str, float],
-    robust: Collection[str] = (),
+    probes: Iterable[Probe], samples: list[Feeds], wanted: Results, got: Results, tolerances: Mapping[str, float]
 ) -> Findings:
-    comparisons, blank, informative = [], set(), False
-    for name, other, role in probes:
-        if role != "noise":
-            found = difference([result[name] for result in wanted], [result[other] for result in got], name in robust)
-            comparisons.append(Comparison(name, role, found.error, tolerances[name]))
-            blank |= set() if found.has_numbers else {name}
-            informative |= found.varies
-    return Findings(comparisons, frozenset(blank), informative, samples)
+    comparisons, differences = [], {}
+    for probe in probes:
+        if probe.role != "noise":
+            found = differences[probe] = difference([r[probe.name] for r in wanted], [r[probe.other] for r in got])
+            comparisons.append(Comparison(probe.name, probe.role, found.error, tolerances[probe.name]))
+    return Findings(comparisons, differences, samples)
 
 
 def nudged(samples: list[Feeds], tolerance: float) -> list[Feeds]:

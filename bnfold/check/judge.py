@@ -9,11 +9,10 @@ import onnx
 
 from bnfold.check.findings import Findings, Results, compare, nudged
 from bnfold.check.inputs import Feeder
-from bnfold.check.probes import Probe, final_heads, tolerances, unsteady
+from bnfold.check.probes import Probe, Side, final_heads, tolerances, unsteady
 from bnfold.check.runtime import Feeds, RunFailed, Runtime
 from bnfold.errors import CheckFailed
-from bnfold.graph.facts import Facts
-from bnfold.graph.loading import Document, ModelFile
+from bnfold.graph.loading import ModelFile
 from bnfold.reports import Comparison
 
 _log = logging.getLogger("bnfold")
@@ -24,18 +23,18 @@ class Judge:
 
     def __init__(
         self,
-        original: Document,
-        other: Document,
-        facts: Facts,
+        file: ModelFile,
+        original: Side,
+        other: Side,
         feeder: Feeder,
         runtime: Runtime,
         tolerance: float | None,
     ) -> None:
-        graph = original.model.graph
-        self._original, self._feeder, self._runtime = original.file, feeder, runtime
+        graph, facts = original
+        self._original, self._feeder, self._runtime = file, feeder, runtime
         self._outputs = {value.name or "" for value in graph.outputs}
-        self._heads = final_heads(graph, other.model.graph, facts)
-        self._unsteady = list(unsteady(graph, facts))
+        self._heads = final_heads(original, other)
+        self._unsteady = list(unsteady(original, other.graph))
         defaults = tolerances(graph, facts)
         self._tolerances = defaults if tolerance is None else dict.fromkeys(defaults, tolerance)
         self._allows_for_noise = tolerance is None
@@ -71,6 +70,7 @@ class Judge:
         culprits = (max(alone.comparisons, key=lambda c: c.error),) if final.failures else ()
         return replace(
             final,
+            differences=whole.differences,
             comparisons=[c for c in alone.comparisons if c.tensor not in at_ends] + final.comparisons,
             culprits=culprits,
         )
@@ -80,10 +80,10 @@ class Judge:
     ) -> Findings:
         findings = whole
         if findings.failures and pins:
-            # A head can turn rounding into a large difference. So compare what goes into it, more strictly,
-            # and go on from the original's numbers, which checks the head and what follows by themselves.
+            # A head can turn rounding into a large difference. So compare what goes into it, and go on
+            # from the original's numbers, which checks the head and what follows by themselves.
             remark = "the outputs differ by what a head, a quantiser or chance makes of equal values"
-            findings = replace(self._compare(file, ends, pins), remarks=(remark,), blank=whole.blank)
+            findings = replace(self._compare(file, ends, pins), remarks=(remark,))
         if findings.failures and self._allows_for_noise:
             own_ends, own_pins = ([probe._replace(other=probe.name) for probe in probes] for probes in (ends, pins))
             samples = nudged(self._samples, max(comparison.tolerance for comparison in findings.failures))
@@ -114,8 +114,7 @@ class Judge:
             got = [session.run(sample) for sample in fed]
         except RunFailed as failure:
             raise CheckFailed(f"{failure}, on inputs that the original accepts") from None
-        strict = {pin.name for pin in pins if pin.role == "head"}
-        findings = compare(probes, self._samples, self._wanted, got, self._tolerances, strict)
+        findings = compare(probes, self._samples, self._wanted, got, self._tolerances)
         overflows = [
             Comparison(name, "boundary", np.inf, 0.0) for name in finite if any(np.isinf(r[name]).any() for r in got)
         ]

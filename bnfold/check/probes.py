@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
+from bnfold.algebra.dims import Open, Shape
 from bnfold.algebra.precision import PRECISIONS
+from bnfold.graph.constants import RESHAPES
 from bnfold.graph.facts import Facts
 from bnfold.graph.layers import LAYERS
-from bnfold.graph.nodes import BATCHNORM, op, subgraphs, walk
+from bnfold.graph.nodes import BATCHNORM, op, operand, subgraphs, walk
 
 # These jump, so that a rounding error in their input can change their output altogether.
 _JUMPS = frozenset(
@@ -20,6 +23,8 @@ _CURVES = frozenset({"Clip", "Exp", "HardSigmoid", "Log", "LogSoftmax", "Sigmoid
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
+_SELECTORS = frozenset({"Compress", "Gather", "GatherElements", "GatherND"})  # these may select nothing
+_MOVERS = RESHAPES | {"Identity"}
 _TOLERANCES = {ir.DataType.from_numpy(dtype): precision.tolerance for dtype, precision in PRECISIONS.items()}
 DEFAULT_TOLERANCE = _TOLERANCES[ir.DataType.FLOAT]
 
@@ -32,56 +37,85 @@ class Probe(NamedTuple):
     role: Literal["output", "head", "boundary", "noise"]
 
 
+class Side(NamedTuple):
+    graph: ir.Graph
+    facts: Facts
+
+
+def _is_random(node: ir.Node, facts: Facts) -> bool:
+    return op(node) in _RANDOM or (op(node) == "Dropout" and bool(np.any(facts.constant(operand(node, 2)))))
+
+
 def _is_jump(node: ir.Node, facts: Facts) -> bool:
-    is_truncation = op(node) == "Cast" and not facts.info(node.outputs[0]).dtype.is_floating_point()
-    return op(node) in _JUMPS or is_truncation
+    if op(node) == "Cast":
+        return not facts.info(node.outputs[0]).dtype.is_floating_point()
+    return op(node) in _JUMPS or _is_random(node, facts)
 
 
-def _float_inputs(node: ir.Node, facts: Facts) -> Iterator[ir.Value]:
-    computed = (value for value in node.inputs if value and value.producer() is not None)
-    return (value for value in computed if not facts.is_constant(value) and facts.info(value).dtype in _TOLERANCES)
+def _is_head(node: ir.Node, facts: Facts) -> bool:
+    selects = op(node) in _SELECTORS and not facts.is_constant(operand(node, 1))
+    return selects or op(node) in _CURVES or _is_jump(node, facts)
 
 
-def final_heads(graph: ir.Graph, other: ir.Graph, facts: Facts) -> list[Probe]:
-    """What goes into Softmax and its like after the last layers, found by walking back from both outputs in step."""
+def _is_float(value: ir.Value, facts: Facts) -> bool:
+    return value.producer() is not None and not facts.is_constant(value) and facts.info(value).dtype in _TOLERANCES
+
+
+def final_heads(original: Side, other: Side) -> list[Probe]:
+    """What goes into Softmax and its like after the last layers, found by walking back from both outputs in step.
+
+    The parts of an output that is concatenated count too, since large ones would hide a fault in small ones.
+    """
     found: dict[Probe, None] = {}
-    outputs = {value.name: value for value in other.outputs}
-    waiting = [(value, outputs[value.name]) for value in graph.outputs]
-    seen = set()
+    facts, outputs = original.facts, {value.name: value for value in other.graph.outputs}
+    waiting = [(value, outputs[value.name]) for value in original.graph.outputs]
+    last, seen = {_maker(value) for value in original.graph.outputs}, set()
     while waiting:
-        node, twin = (_past_identity(value).producer() for value in waiting.pop())
+        node, twin = map(_maker, waiting.pop())
         if node is None or twin is None or node in seen or op(node) in (*LAYERS, BATCHNORM):
             continue
         seen.add(node)
         if node.op_type != twin.op_type or len(node.inputs) != len(twin.inputs):
             continue
         pairs = [(a, b) for a, b in zip(node.inputs, twin.inputs, strict=True) if a and b and b.producer() is not None]
-        kinds = {op(a.producer()) for a, _ in pairs}
-        if op(node) in ("Add", "Mul", "Sum") and len(kinds) < len(pairs):  # the operands may have changed places
-            pairs = [(a, b) for a, b in pairs if a.name == b.name]
+        if op(node) in ("Add", "Mul", "Sum") and len({op(a.producer()) for a, _ in pairs}) < len(pairs):
+            pairs = [(a, b) for a, b in pairs if a.name == b.name]  # the operands may have changed places
         waiting += pairs
-        if op(node) in _CURVES or _is_jump(node, facts):
-            for a, b in pairs:
-                # ArgMax(Softmax(x)) equals ArgMax(x), though their inputs differ.
-                curves = {op(_past_identity(value).producer()) in _CURVES for value in (a, b)}
-                if a in _float_inputs(node, facts) and len(curves) == 1:
-                    found[Probe(a.name or "", b.name or "", "head")] = None
+        for a, b in pairs if _is_head(node, facts) or (op(node) == "Concat" and node in last) else ():
+            # ArgMax(Softmax(x)) equals ArgMax(x), though their inputs differ.
+            is_alike = (op(_maker(a)) in _CURVES) == (op(_maker(b)) in _CURVES)
+            if is_alike and _is_float(a, facts) and _may_match(facts.shape(a), other.facts.shape(b)):
+                found[Probe(a.name or "", b.name or "", "head")] = None
     return list(found)
 
 
-def _past_identity(value: ir.Value) -> ir.Value:
-    while op(node := value.producer()) == "Identity" and node is not None and node.inputs and node.inputs[0]:
-        value = node.inputs[0]
-    return value
+def _maker(value: ir.Value) -> ir.Node | None:
+    """The node that computes a tensor's numbers, past those that only move them, which tools write in many ways."""
+    while op(node := value.producer()) in _MOVERS and node is not None and (source := operand(node, 0)):
+        value = source
+    return node
 
 
-def unsteady(graph: ir.Graph, facts: Facts) -> Iterator[Probe]:
-    """Tensors past which equal models can part: what goes into a jump, and random numbers."""
+def _may_match(a: Shape | None, b: Shape | None) -> bool:
+    if a is None or b is None:
+        return True
+    return len(a) == len(b) and all(x == y or Open in (type(x), type(y)) for x, y in zip(a, b, strict=True))
+
+
+def unsteady(original: Side, other: ir.Graph) -> Iterator[Probe]:
+    """Tensors past which equal models can part: what goes into a jump, and random numbers that both draw alike."""
+    graph, facts = original
+    twins = {node.outputs[0].name: node for node in other if node.outputs}
     for node in graph:
         if node.outputs and _is_jump(node, facts):
-            yield from (Probe(value.name or "", value.name or "", "head") for value in _float_inputs(node, facts))
-        elif op(node) in _RANDOM and (name := node.outputs[0].name):
-            yield Probe(name, name, "noise")
+            yield from (Probe(v.name, v.name, "head") for v in node.inputs if v and v.name and _is_float(v, facts))
+            name = node.outputs[0].name
+            if name and name in twins and _is_random(node, facts) and _settings(twins[name]) == _settings(node):
+                yield Probe(name, name, "noise")
+
+
+def _settings(node: ir.Node) -> object:
+    return node.op_type, {name: attr.value for name, attr in node.attributes.items()}
 
 
 def tolerances(graph: ir.Graph, facts: Facts) -> dict[str, float]:

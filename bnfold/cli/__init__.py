@@ -16,7 +16,18 @@ from bnfold.cli.options import FILE, reporting
 from bnfold.reports import BenchReport, FoldReport, VerifyReport
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        as_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if as_json:
+                render.show_json(None, bnfold.BadInput(error.format_message()))
+            raise
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="bnfold")
 def main() -> None:
     """Fold BatchNorm and merge linear branches in ONNX models, verified with onnxruntime.

@@ -1,9 +1,10 @@
 """Options that several commands share, and how a command's result reaches the user."""
 
 import functools
+import os
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,13 @@ def _stacked(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
-output_option = click.option("-o", "--output", type=FILE, metavar="FILE", help="Where to write the model.")
+def _output_file(text: str) -> Path:
+    if str(text).endswith(("/", os.sep)):
+        raise ValueError(f"{text} is a folder; name the file to write")
+    return Path(text)
+
+
+output_option = click.option("-o", "--output", type=_output_file, metavar="FILE", help="Where to write the model.")
 tolerance_option = click.option(
     "--tolerance", type=float, help="Largest error relative to a tensor's size.  [default: 1e-4 for float32]"
 )
@@ -57,7 +64,7 @@ def reporting(show: Callable[[Any], None]) -> Decorator:
         def command(as_json: bool, **arguments: Any) -> None:
             failure = None
             try:
-                with render.progress(), redirect_stdout(sys.stderr):
+                with render.progress(), _stdout_kept_clean():
                     report = function(**arguments)
             except KeyboardInterrupt:
                 render.complain("interrupted")
@@ -76,6 +83,19 @@ def reporting(show: Callable[[Any], None]) -> Decorator:
         return command
 
     return decorate
+
+
+@contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """What a user's model prints goes to stderr, from Python, from C or from a child process."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _unexpected(error: Exception) -> BnfoldError:

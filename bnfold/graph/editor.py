@@ -8,7 +8,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.precision import Precision
 from bnfold.graph.facts import Facts
-from bnfold.graph.nodes import name_of, op, operand, subgraphs, walk
+from bnfold.graph.nodes import name_of, op, operand, subgraphs
 from bnfold.graph.shapes import Info
 from bnfold.graph.structure import roots
 
@@ -20,19 +20,23 @@ class Editor:
         self.position: dict[ir.Node, int] = {}
         self.original_name: dict[ir.Node, str] = {}
         self._root: dict[ir.Graph | None, ir.Graph] = {}
-        self._names: set[str | None] = set()
         self._invented: set[str | None] = set()
         self._suffixes: Counter[str] = Counter()
+        self._deepest: dict[str | None, int] = {}  # for each name, the innermost level that defines it
+        self._depth: dict[ir.Graph | None, int] = {}
         for root in roots(model):
-            graphs = [root]
-            for node in walk(root):
-                self.position[node] = len(self.position)
-                self.original_name[node] = name_of(node)
-                self._names.update(value.name for value in node.outputs)
-                graphs += subgraphs(node)
-            for graph in graphs:
-                self._root[graph] = root
-                self._names.update(graph.initializers, (value.name for value in graph.inputs))
+            self._survey(root, root, 0)
+
+    def _survey(self, graph: ir.Graph, root: ir.Graph, depth: int) -> None:
+        self._root[graph], self._depth[graph] = root, depth
+        names = [*graph.initializers, *(value.name for value in graph.inputs)]
+        for node in graph:
+            for inner in subgraphs(node):
+                self._survey(inner, root, depth + 1)
+            self.position[node] = len(self.position)
+            self.original_name[node] = name_of(node)
+            names += (value.name for value in node.outputs)
+        self._deepest.update({name: max(depth, self._deepest.get(name, 0)) for name in names})
 
     def describe(self, node: ir.Node) -> str:
         """A node as the user knows it from the original file."""
@@ -40,10 +44,10 @@ class Editor:
 
     def fresh_name(self, stem: str) -> str:
         name = stem
-        while name in self._names:
+        while name in self._deepest:
             self._suffixes[stem] += 1
             name = f"{stem}_{self._suffixes[stem]}"
-        self._names.add(name)
+        self._deepest[name] = 0
         self._invented.add(name)
         return name
 
@@ -97,7 +101,9 @@ class Editor:
         """Let `new`, which holds the same numbers, stand in for `old`, and remove what only served `old`."""
         node = old.producer()
         assert node is not None
-        can_be_renamed = new.producer() is not None and new.graph is old.graph and not new.is_graph_output()
+        # Defined any earlier, the name could clash with a subgraph's own.
+        is_free = self._deepest.get(old.name, 0) <= self._depth[old.graph]
+        can_be_renamed = is_free and new.producer() is not None and new.graph is old.graph and not new.is_graph_output()
         if old.is_graph_output() and not can_be_renamed:
             new, can_be_renamed = self.add_node(node, "Identity", [new]).outputs[0], True
         if old.is_graph_output() or (can_be_renamed and new.name in self._invented):

@@ -1,10 +1,13 @@
 """A model as protobuf: in memory, or in pieces that are written one at a time."""
 
+from pathlib import Path
+
 import onnx
 import onnx_ir as ir
 
 from bnfold import limits
 from bnfold.errors import BadInput, root_cause
+from bnfold.graph.loading import external_tensors, graphs_of, relocate
 
 Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which may not be computed yet
 
@@ -24,13 +27,16 @@ def in_memory(model: ir.Model, extras: onnx.ModelProto) -> onnx.ModelProto:
     return _to_proto(ir.external_data.load_to_model(model), extras)
 
 
-def in_pieces(model: ir.Model, extras: onnx.ModelProto | None) -> list[Piece]:
+def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path | None = None) -> list[Piece]:
     """The bytes of the model's file. Serialising it whole would hold three more copies of the weights."""
     tensors = ((value, value.const_value) for value in model.graph.initializers.values())
     large = {value: tensor for value, tensor in tensors if tensor and _is_own_piece(tensor)}
     for value in large:
         value.const_value = None  # onnx-ir then writes all about the initializer but the tensor
     proto = _to_proto(model, extras)
+    if data_file:
+        external = external_tensors(list(graphs_of(proto.graph)))
+        relocate(external, [data_file] * len(external))
     graph: list[Piece] = [proto.graph.SerializeToString()]
     for value, tensor in large.items():
         value.const_value = tensor

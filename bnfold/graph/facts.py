@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from bnfold import limits
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Open, Shape, fixed, unknown
+from bnfold.algebra.dims import Open, Shape, fixed
 from bnfold.errors import BadInput
 from bnfold.graph.constants import EVALUATORS, read_tensor, stored_in
 from bnfold.graph.nodes import BATCHNORM, attribute, describe, op, operand, peeks, required, subgraphs
-from bnfold.graph.shapes import Info, Invalid, declared, inference
+from bnfold.graph.shapes import Info, Invalid, common, declared, demanded, inference, rank_only
 from bnfold.graph.structure import roots
 
 _SMALL = 64  # elements; enough for any shape
@@ -37,7 +37,7 @@ class Facts:
         self._recipes: dict[ir.Value, Callable[[], Array]] = {}
         self._recipe_lengths: dict[ir.Value, int] = {}
         self._open_sizes: dict[ir.Value, Array] = {}
-        self._computed_bytes = 0
+        self._main, self._computed_bytes = model.graph, 0
         self._infer = inference(self.opset)
         with np.errstate(all="ignore"):
             for root in roots(model):
@@ -78,7 +78,8 @@ class Facts:
             if op(node) == "Constant" and node.outputs and (tensor := stored_in(node)) is not None:
                 self._learn_stored(node.outputs[0], tensor)
         for value in graph.inputs:
-            self._info[value] = self._as_readers_expect(value, declared(value))
+            note = declared(value) if graph is self._main else rank_only(declared(value))
+            self._info[value] = self._as_readers_expect(value, note)
         for node in graph:
             if node.outputs and node.outputs[0] not in self._info:
                 self.learn(node)
@@ -115,11 +116,15 @@ class Facts:
                 self.invalid[node] = f"does not follow the ONNX specification ({' '.join(str(error).split())[:200]})"
         if op(node) == BATCHNORM and node not in self.invalid and inputs and inputs[0]:
             outputs[0] = inputs[0]
+        if op(node) == "If" and all(len(graph.outputs) == len(outputs) for graph in inner):
+            outputs = [common([self.info(graph.outputs[index]) for graph in inner]) for index in range(len(outputs))]
         for value, info in zip(node.outputs, outputs, strict=True):
             if info.shape is None:
-                note = declared(value)
-                info = self._as_readers_expect(value, Info(info.dtype or note.dtype, _rank_and_channels(note.shape)))
-            self._info[value] = info
+                note = rank_only(declared(value))
+                info = Info(info.dtype or note.dtype, note.shape)
+            self._info[value] = (
+                info if info.shape and fixed(info.shape[1:]) is not None else self._as_readers_expect(value, info)
+            )
         if node not in self.invalid and outputs[0].dtype:
             self._learn_value(node, outputs[0])
 
@@ -185,35 +190,10 @@ class Facts:
         for node, index in value.uses():
             if index or node.graph is not value.graph or not node.outputs:
                 continue
-            dtype, weight = self.info(operand(node, 1) or node.outputs[0])
             if op(node) in _SAME_SHAPE and hops:
                 info = self._as_readers_expect(node.outputs[0], info, hops - 1)
-            elif (demand := _demanded_shape(node, weight, info.shape)) and len(info.shape or demand) == len(demand):
-                dims = zip(info.shape or demand, demand, strict=True)
-                shape = tuple(wanted if isinstance(wanted, int) and isinstance(d, Open) else d for d, wanted in dims)
-                info = Info(info.dtype or dtype, shape)
+            info = demanded(node, self.info(operand(node, 1) or node.outputs[0]), info)
         return info
-
-
-def _demanded_shape(node: ir.Node, weight: Shape | None, shape: Shape | None) -> Shape | None:
-    if not weight or len(weight) < 2:
-        return None
-    spatial = [unknown() for _ in weight[2:]]
-    match op(node):
-        case "Conv" if isinstance(groups := attribute(node, "group", 1), int):
-            return (unknown(), weight[1] * groups, *spatial)
-        case "ConvTranspose":
-            return (unknown(), weight[0], *spatial)
-        case "Gemm":
-            return (unknown(), weight[bool(attribute(node, "transB"))])[:: -1 if attribute(node, "transA") else 1]
-        case "MatMul" if shape:
-            return (*shape[:-1], weight[-2])
-    return None
-
-
-def _rank_and_channels(shape: Shape | None) -> Shape | None:
-    """A noted shape less its batch size, which is what goes stale when an input is opened up."""
-    return shape and (unknown(), *shape[1:])
 
 
 def _cast(array: Array, dtype: ir.DataType) -> Array:

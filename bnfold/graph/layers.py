@@ -8,13 +8,13 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.dims import Shape, fixed, unknown
-from bnfold.algebra.linear import Linear, Weights
+from bnfold.algebra.linear import Linear, Weights, averaging
 from bnfold.algebra.precision import Precision
 from bnfold.algebra.window import Taps, Window
 from bnfold.graph import quantised
 from bnfold.graph.editor import Editor
 from bnfold.graph.facts import Facts
-from bnfold.graph.nodes import attribute, operand, required
+from bnfold.graph.nodes import attribute, op, operand, required
 
 LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
@@ -25,8 +25,13 @@ def read_layer(facts: Facts, node: ir.Node) -> Linear:
         stored = quantised.dequantised(facts, quantiser)
     elif facts.is_constant(weight):
         stored = facts.recipe(weight)
+    elif facts.is_constant(node.inputs[0]):
+        raise Blocked("has its weights on the left, where bnfold does not fold")
     else:
-        raise Blocked("has weights that are not constant")
+        source = (
+            "an input of the graph" if (producer := weight.producer()) is None else f"the result of {producer.op_type}"
+        )
+        raise Blocked(f"has weights that are not constant, but {source}")
     shape = fixed(facts.shape(weight)) or ()
     groups = attribute(node, "group", 1)
     if len(shape) < 2 or (len(shape) == 2) == node.op_type.startswith("Conv") or min(groups, *shape) < 1:
@@ -40,8 +45,19 @@ def read_layer(facts: Facts, node: ir.Node) -> Linear:
     else:
         weights = Weights(lambda: stored().reshape(grouped), grouped)
     bias = _read_bias(facts, node, groups * weights.shape[1]) * attribute(node, "beta", 1.0)
-    layer = Linear(weights, read_window(facts, node, shape[2:]), bias)
+    layer = Linear(weights, _read_window(facts, node, shape[2:]), bias)
     return replace(layer, out_scale=np.array([attribute(node, "alpha")])) if "alpha" in node.attributes else layer
+
+
+def read_pool(facts: Facts, node: ir.Node) -> Linear:
+    """An AveragePool as a layer, if it always divides by its number of taps."""
+    if op(node) == "AveragePool" and not attribute(node, "ceil_mode"):
+        window = _read_window(facts, node, attribute(node, "kernel_shape"))
+        channels = (*(facts.shape(required(node)) or ()), None, None)[1]
+        counts_every_tap = attribute(node, "count_include_pad") or not window.is_padded
+        if isinstance(channels, int) and counts_every_tap and not window.special:
+            return averaging(channels, window)
+    raise Blocked("is not a plain average")
 
 
 def output_axis(node: ir.Node) -> int:
@@ -60,7 +76,7 @@ def _read_bias(facts: Facts, node: ir.Node, channels: int) -> Array:
     return np.zeros(channels) + bias.ravel()
 
 
-def read_window(facts: Facts, node: ir.Node, kernel: tuple[int, ...]) -> Window:
+def _read_window(facts: Facts, node: ir.Node, kernel: tuple[int, ...]) -> Window:
     """The window of a convolution or a pool."""
     rank = len(kernel)
     strides, dilations = (attribute(node, name) or (1,) * rank for name in ("strides", "dilations"))
@@ -112,14 +128,14 @@ def write_layer(editor: Editor, node: ir.Node, old: Linear | None, new: Linear, 
 def _write_window(node: ir.Node, layer: Linear) -> None:
     if not layer.window.axes:
         return
-    kernel, strides, dilations, before, after = zip(*layer.window.axes, strict=True)
+    kernel, strides, dilations, *_ = zip(*layer.window.axes, strict=True)
     node.attributes.add(ir.AttrInt64("group", layer.groups))
     if layer.window.special:
         return
     node.op_type = "Conv"
     for name in set(node.attributes) - {"group"}:
         del node.attributes[name]
-    settings = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": before + after}
+    settings = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": layer.window.pads}
     for name, values in settings.items():
         node.attributes.add(ir.AttrInt64s(name, values))
 

@@ -81,16 +81,20 @@ def reopen(file: ModelFile, path: Path | None = None) -> Document:
     """Parse a file anew. `path` says where its external data is to be looked for, if that is not yet known."""
     proto = _parse(file)
     try:
-        graphs = list(_graphs_of(proto))
-        if external := _external_tensors(graphs):
+        graphs = list(graphs_of(proto.graph, *proto.functions))
+        if external := external_tensors(graphs):
             home = path or (file.folder and file.folder / "model")
             if not home:
                 raise ValueError("its external data is not loaded; pass the path of the file instead")
             paths = [_find_data(tensor, home) for tensor in external]
             folder = _common_folder(paths)
-            _relocate(external, (path.relative_to(folder) for path in paths))
+            relocate(external, (path.relative_to(folder) for path in paths))
             file = ModelFile(file.name, proto.SerializeToString(), frozenset(paths))
-            _relocate(external, paths)
+            relocate(external, paths)
+            # onnx-ir does not move the external data of functions when it saves.
+            for tensor in external_tensors(list(graphs_of(*proto.functions))):
+                (loaded,) = ir.external_data.convert_tensors_from_external([ir.serde.deserialize_tensor(tensor)])
+                tensor.CopyFrom(ir.serde.serialize_tensor(loaded))
         extras = _set_aside(proto, graphs)
         model = ir.serde.deserialize_model(proto)
         _forget_invented_notes(model, graphs)
@@ -132,9 +136,9 @@ def _parse(file: ModelFile) -> onnx.ModelProto:
     )
 
 
-def _graphs_of(proto: onnx.ModelProto) -> Iterator[Body]:
-    """The main graph, then every function and subgraph."""
-    level: list[Body] = [proto.graph, *proto.functions]
+def graphs_of(*roots: Body) -> Iterator[Body]:
+    """The roots, and then every subgraph."""
+    level = list(roots)
     for _ in range(limits.NESTING + 1):
         yield from level
         attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
@@ -143,7 +147,7 @@ def _graphs_of(proto: onnx.ModelProto) -> Iterator[Body]:
         raise ValueError(f"its subgraphs are nested deeper than the limit of {limits.NESTING}")
 
 
-def _external_tensors(graphs: list[Body]) -> list[onnx.TensorProto]:
+def external_tensors(graphs: list[Body]) -> list[onnx.TensorProto]:
     tensors = [t for graph in graphs for t in getattr(graph, "initializer", ())]
     attributes = (attribute for graph in graphs for node in graph.node for attribute in node.attribute)
     tensors += [t for a in attributes for t in ([a.t] if a.HasField("t") else a.tensors)]
@@ -169,7 +173,7 @@ def _find_data(tensor: onnx.TensorProto, model: Path) -> Path:
     return path
 
 
-def _relocate(tensors: list[onnx.TensorProto], locations: Iterable[Path]) -> None:
+def relocate(tensors: list[onnx.TensorProto], locations: Iterable[Path]) -> None:
     for tensor, location in zip(tensors, locations, strict=True):
         for entry in tensor.external_data:
             if entry.key == "location":
@@ -189,6 +193,10 @@ def _set_aside(proto: onnx.ModelProto, graphs: list[Body]) -> onnx.ModelProto:
         onnx.TensorProto.EXTERNAL in (t.values.data_location, t.indices.data_location) for t in graph.sparse_initializer
     ):
         raise ValueError("sparse initializers with external data are not supported")
+    inputs = {info.name: info for info in graph.input}
+    for info in graph.output:  # onnx-ir has one value for both, and would take the output's word for its type
+        if info.name in inputs:
+            info.type.CopyFrom(inputs[info.name].type)
     extras = onnx.ModelProto(training_info=proto.training_info)
     extras.graph.sparse_initializer.extend(graph.sparse_initializer)
     for field in ("input", "output", "value_info"):

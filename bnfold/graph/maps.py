@@ -61,7 +61,7 @@ def read_norm(facts: Facts, node: ir.Node) -> Norm:
     if not (variance.size and variance.min() >= 0 and variance.min() + epsilon > 0):
         raise Blocked("has a negative variance, or zero with no epsilon; recalibrate it")
     if len(shape := facts.shape(required(node)) or ()) < 2:
-        raise Blocked("has an input of unknown rank; give the model's inputs a shape")
+        raise Blocked("has an input of unknown rank; export with shapes that can be inferred")
     return Norm.of(gamma, beta, mean, variance, epsilon, axis=1 - len(shape))
 
 

@@ -1,6 +1,7 @@
 """A model under rewrite, with its layers and BatchNorms held as exact algebra until the end."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
 import onnx_ir as ir
 
@@ -31,13 +32,16 @@ class Network:
     _edited: dict[ir.Node, Unit] = field(default_factory=dict)
 
     def check_editable(self, node: ir.Node) -> None:
-        if reason := self.spared.get(node) or self.facts.invalid.get(node):
+        if reason := self._obstacle(node):
             raise Blocked(reason)
-        if self.facts.opset < _OLDEST_OPSET:
-            raise Blocked(f"is of opset {self.facts.opset}; convert the model to {_OLDEST_OPSET} or later")
 
     def is_editable(self, node: ir.Node) -> bool:
-        return node not in self.spared and node not in self.facts.invalid and self.facts.opset >= _OLDEST_OPSET
+        return not self._obstacle(node)
+
+    def _obstacle(self, node: ir.Node) -> str | None:
+        if self.facts.opset < _OLDEST_OPSET:
+            return f"is of opset {self.facts.opset}; convert the model to {_OLDEST_OPSET} or later"
+        return self.spared.get(node) or self.facts.invalid.get(node)
 
     def precision(self, value: ir.Value) -> Precision:
         dtype = self.facts.info(value).dtype
@@ -52,13 +56,17 @@ class Network:
             self._stored[node] = (read_norm if node.op_type == BATCHNORM else read_layer)(self.facts, node)
         return self._edited.get(node) or self._stored[node]
 
+    def norm(self, node: ir.Node) -> Norm:
+        return cast(Norm, self.unit(node))
+
+    def layer(self, node: ir.Node) -> Linear:
+        return cast(Linear, self.unit(node))
+
     def step(self, node: ir.Node) -> Step | None:
         """The map that a node applies, if that is all it does."""
-        if op(node) != BATCHNORM:
-            return read_arithmetic(self.facts, node) if self.is_editable(node) else None
-        norm = self.unit(node)
-        assert isinstance(norm, Norm)
-        return Step(norm.map, 0)
+        if op(node) == BATCHNORM:
+            return Step(self.norm(node).map, 0)
+        return read_arithmetic(self.facts, node) if self.is_editable(node) else None
 
     def check_unit(self, node: ir.Node, unit: Unit) -> None:
         """Make sure that a node could hold this unit."""

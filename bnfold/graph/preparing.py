@@ -7,18 +7,21 @@ from bnfold.errors import BadInput, root_cause
 _FIRST_IR_WITH_HIDDEN_WEIGHTS = 4
 
 
-def unlist_weights(model: ir.Model) -> int:
-    """Take the weights off the list of inputs, unless only some are on it, as those are meant to be overridden.
+def overridable(model: ir.Model) -> list[ir.Value]:
+    """The weights that callers are meant to set. To list all of them as inputs is only an exporter's habit."""
+    listed = [value for value in model.graph.inputs if value.is_initializer()]
+    is_habit = model.ir_version < _FIRST_IR_WITH_HIDDEN_WEIGHTS or len(listed) == len(model.graph.initializers)
+    return [] if is_habit else listed
 
-    Returns how many will be missing from the saved file.
-    """
-    graph = model.graph
-    listed = sum(value.is_initializer() for value in graph.inputs)
-    must_list = model.ir_version < _FIRST_IR_WITH_HIDDEN_WEIGHTS
-    if not listed or not (must_list or listed == len(graph.initializers)):
+
+def unlist_weights(model: ir.Model) -> int:
+    """Take a habit's weights off the list of inputs. Returns how many will be missing from the saved file."""
+    inputs = model.graph.inputs
+    fed = [value for value in inputs if not value.is_initializer()]
+    if overridable(model) or not (listed := len(inputs) - len(fed)):
         return 0
-    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
-    return 0 if must_list else listed
+    inputs[:] = fed
+    return listed if model.ir_version >= _FIRST_IR_WITH_HIDDEN_WEIGHTS else 0
 
 
 def relist_weights(model: ir.Model) -> None:

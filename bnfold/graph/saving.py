@@ -1,12 +1,12 @@
 """Writing a model so that a failure at any point leaves every existing file whole."""
 
+import filecmp
 import os
-import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,62 +16,68 @@ import onnx_ir as ir
 
 from bnfold.errors import BadInput
 from bnfold.graph.encoding import MOST_INLINE_BYTES, in_pieces, raw_data, weight_bytes
-from bnfold.graph.loading import ModelFile, load
+from bnfold.graph.loading import ModelFile
 
 _SMALLEST_EXTERNAL_BYTES = 1024
 
 
 class Draft:
-    """A model on its way to `target`. It can be written and checked many times before it takes that name."""
+    """A model on its way to `target`. It can be written and checked many times before it takes that name.
+
+    No data file is ever replaced or deleted: two renames are not atomic, and a copy of a model may still use it.
+    """
 
     def __init__(self, target: Path, scratch: Path) -> None:
-        self.target = target
-        self._scratch, self._has_data = scratch, False
-        names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in count())
-        # Two renames are not atomic, so the data never replaces a file that some model may be using.
-        self._data_name = next(name for name in names if not os.path.lexists(target.with_name(name)))
+        self.target, self._scratch = target, scratch
+        self._earlier_data = list(takewhile(os.path.lexists, map(self._data_file, count())))
+        self._fresh_name = self._data_file(len(self._earlier_data)).name
+        self._data: Path | None = None
+
+    def _data_file(self, number: int) -> Path:
+        return self.target.with_name(f"{self.target.name}{f'.{number}' if number else ''}.data")
 
     def write(self, model: ir.Model, extras: onnx.ModelProto | None = None, external: bool = False) -> ModelFile:
         """Write the model, as one file unless `external` is set or its weights need more."""
-        data_path = self._scratch / self._data_name
-        data_path.unlink(missing_ok=True)
-        if external or weight_bytes(model) > MOST_INLINE_BYTES:
-            _move_weights_out(model, data_path)
-        self._has_data = data_path.exists()
-        pieces, path = in_pieces(model, extras), self._scratch / self.target.name
+        if self._data:
+            self._data.unlink()
+        self._data = self._write_data(model) if external or weight_bytes(model) > MOST_INLINE_BYTES else None
+        pieces, path = in_pieces(model, extras, self._data and Path(self._data.name)), self._scratch / self.target.name
         with path.open("wb") as file:
             file.writelines(piece if isinstance(piece, bytes) else raw_data(piece) for piece in pieces)
-        data_files = frozenset([data_path.resolve()] if self._has_data else [])
-        return ModelFile(str(self.target), path, data_files)
+        return ModelFile(str(self.target), path, frozenset([self._data.resolve()] if self._data else []))
 
-    def publish(self, spare: frozenset[Path] = frozenset()) -> None:
-        """Move the model into place, then delete the replaced model's own data file unless it is in `spare`."""
-        model_path, data_path = self._scratch / self.target.name, self._scratch / self._data_name
-        superseded = self._data_of_target() - spare
+    def _write_data(self, model: ir.Model) -> Path | None:
+        """A second run gives the same weights, and then goes on using the file that holds them."""
+        _move_weights_out(model, path := self._scratch / self._fresh_name)
+        if not path.exists():
+            return None
+        filecmp.clear_cache()
+        same = (
+            old
+            for old in self._earlier_data
+            if old.is_file() and not old.is_symlink() and filecmp.cmp(old, path, shallow=False)
+        )
+        return path.rename(self._scratch / next(same, path).name)
+
+    def publish(self) -> tuple[str, ...]:
+        """Move the model into place. Returns notes on the data files that an earlier output has left."""
+        model_path = self._scratch / self.target.name
+        new_data = self._data if self._data and self._data.name == self._fresh_name else None
         if self.target.exists():
             # There is something to lose, so the new bytes reach the disk before the old ones go.
-            for path in self._scratch.iterdir():
+            for path in filter(None, (new_data, model_path)):
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
                 shutil.copymode(self.target, path)
         try:
-            if self._has_data:
-                data_path.replace(self.target.with_name(self._data_name))
+            if new_data:
+                new_data.replace(self.target.with_name(new_data.name))
             model_path.replace(self.target)
         finally:
-            if model_path.exists() and self._has_data and not data_path.exists():
-                self.target.with_name(self._data_name).unlink()
-        for path in superseded:
-            with suppress(OSError):
-                path.unlink()
-
-    def _data_of_target(self) -> set[Path]:
-        own_name = re.compile(re.escape(self.target.name) + r"(\.\d+)?\.data")
-        own = {path for path in self.target.parent.resolve().iterdir() if own_name.fullmatch(path.name)}
-        try:
-            return own and own & load(self.target).file.data_files
-        except BadInput:
-            return set()
+            if new_data and model_path.exists() and not new_data.exists():
+                self.target.with_name(new_data.name).unlink()
+        unused = [path for path in self._earlier_data if not self._data or path.name != self._data.name]
+        return tuple(f"this model does not use {path}; delete it if no copy of an earlier one does" for path in unused)
 
 
 class _CheckedTensor(ir.LazyTensor):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Dim, Open, Shape, product, ratio, unknown
-from bnfold.graph.nodes import attribute
+from bnfold.graph.nodes import attribute, op
 
 
 class Info(NamedTuple):
@@ -33,6 +33,45 @@ def declared(value: ir.Value) -> Info:
         return Info()
     dims = None if value.shape is None else [d if isinstance(d, int) and d > 0 else unknown() for d in value.shape]
     return Info(value.type.dtype, None if dims is None else tuple(dims))
+
+
+def rank_only(note: Info) -> Info:
+    """The sizes that a file notes for an inner tensor go stale when an input is opened up."""
+    return Info(note.dtype, note.shape and tuple(unknown() for _ in note.shape))
+
+
+def common(infos: list[Info]) -> Info:
+    """What holds for whichever of some tensors is chosen."""
+    shapes = [info.shape for info in infos if info.shape is not None]
+    if not infos or len(shapes) < len(infos) or len(set(map(len, shapes))) > 1:
+        return Info(infos[0].dtype) if infos else Info()
+    return Info(infos[0].dtype, tuple(d[0] if len(set(d)) == 1 else unknown() for d in zip(*shapes, strict=True)))
+
+
+def demanded(node: ir.Node, weight: Info, info: Info) -> Info:
+    """`info` with what a layer or BatchNorm demands of its input, going by its first parameter."""
+    dims, shape = weight.shape or (), info.shape
+    demand: Sequence[Dim | None]
+    match op(node):
+        case "Conv" if len(dims) > 2 and isinstance(groups := attribute(node, "group", 1), int):
+            demand = [None, dims[1] * groups, *[None] * len(dims[2:])]
+        case "ConvTranspose" if len(dims) > 2:
+            demand = [None, dims[0], *[None] * len(dims[2:])]
+        case "Gemm" if len(dims) == 2:
+            demand = [None, dims[bool(attribute(node, "transB"))]][:: -1 if attribute(node, "transA") else 1]
+        case "MatMul" if len(dims) > 1 and shape:
+            demand = [*[None] * len(shape[1:]), dims[-2]]
+        case "BatchNormalization" if len(dims) == 1 and shape:
+            return Info(info.dtype, _meet(shape, [None, dims[0], *[None] * len(shape[2:])]))
+        case _:
+            return info
+    return Info(info.dtype or weight.dtype, _meet(tuple(unknown() for _ in demand) if shape is None else shape, demand))
+
+
+def _meet(shape: Shape, demand: Sequence[Dim | None]) -> Shape:
+    if len(shape) != len(demand):
+        return shape
+    return tuple(b if isinstance(a, Open) and isinstance(b, int) else a for a, b in zip(shape, demand, strict=True))
 
 
 def inference(opset: int) -> Callable[[ir.Node, Sequence[Info | None], Sequence[Array | None]], list[Info]]:
@@ -60,6 +99,12 @@ def _infer(
     answers = ask(node.op_type, settings, numbered, contents, present)
     sizes: dict[int | str | None, Dim] = {name: dim for dim, name in names.items()}
     outputs = [Info(ir.DataType(dtype), restore(dims)) for dtype, dims in answers]
+    if attribute(node, "ceil_mode") and (shape := outputs[0].shape):
+        # Before opset 22, onnx counts a last window that starts in the padding, and runtimes do not.
+        has_gaps = any(attribute(node, "pads", ())) or max(attribute(node, "strides") or [1]) > min(
+            attribute(node, "kernel_shape")
+        )
+        outputs[0] = Info(outputs[0].dtype, (*shape[:2], *(unknown() if has_gaps else dim for dim in shape[2:])))
     if (helper := _HELPERS.get(node.op_type)) and (first := inputs[0]):
         outputs[0] = Info(outputs[0].dtype, helper(node, first.shape, [*data, None, None, None]) or outputs[0].shape)
     return outputs

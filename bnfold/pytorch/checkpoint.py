@@ -90,7 +90,7 @@ def _assemble(
             program = move_to_device_pass(_copy_program(content) if borrowed else content, "cpu")
             return Checkpoint(program.module(), "ExportedProgram", program=program)
         content = content.state_dict
-    if not (found := weights.gather(content)):
+    if not (found := weights.gather(content, key)):
         hint = "" if trust else f" that load without {TRUST}"
         raise BadInput(f"the checkpoint holds no tensors and no module{hint}")
     scope = weights.select(found, key) if key else found

@@ -11,7 +11,8 @@ import onnx
 import onnx_ir as ir
 from torch import nn
 
-from bnfold.check.inputs import ShapesLike, fed_inputs
+from bnfold.check.given import ShapesLike
+from bnfold.check.inputs import fed_inputs
 from bnfold.errors import BadInput, BnfoldError
 from bnfold.graph.encoding import in_memory
 from bnfold.graph.saving import drafting
@@ -82,8 +83,7 @@ def export(
             report = replace(report, bytes=result.file.size, verification=result.verification)
             if target is None:
                 return replace(report, model=in_memory(result.model, onnx.ModelProto()))
-            draft.publish()
-            return replace(report, output=target)
+            return replace(report, output=target, notes=report.notes + draft.publish())
 
 
 def _with_graph(report: ExportReport, result: Conversion) -> ExportReport:

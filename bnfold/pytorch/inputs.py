@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnfold.check.inputs import ShapesLike, parse_shapes, read_arrays
+from bnfold.check.given import ShapesLike, parse_shapes, read_arrays
 from bnfold.errors import BadInput
 from bnfold.pytorch.checkpoint import Checkpoint
 from bnfold.pytorch.foreign import blaming

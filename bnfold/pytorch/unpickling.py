@@ -124,7 +124,9 @@ def _harmless(module: str, name: str, own_class: type | None) -> object:
     if name == "UntypedStorage":
         return SimpleNamespace(dtype=torch.uint8)  # all that torch.load asks of it
     found: Any = own_class or _library_object(module, name)
-    if inspect.isroutine(found) or isinstance(found, enum.EnumType):
+    if isinstance(found, enum.EnumType):  # with more arguments, the call would make a new class
+        return _maker(lambda value: found(value))
+    if inspect.isroutine(found):
         return _maker(found)
     if found and not issubclass(found, torch.fx.GraphModule):  # those hold source code
         return _maker(lambda *_, **__: found.__new__(found))  # no constructor runs
@@ -148,6 +150,12 @@ def pickle_module(trust: bool, own_names: Mapping[str, object]) -> Any:
             else:
                 found = _harmless(_PYTHON_2_MODULES.get(module, module), name, cast(type, own) if is_own else None)
             return type("Placeholder", (Placeholder,), {"origin": f"{module}.{name}"}) if found is None else found
+
+        def load(self) -> object:
+            # The older format can come with a class's source, which torch may write to a file of the pickle's choice.
+            if load_stored := getattr(self, "persistent_load", None):
+                self.persistent_load = lambda key: key[1] if key[0] in ("module", b"module") else load_stored(key)  # type: ignore[method-assign]
+            return super().load()
 
     def load(file: IO[bytes], **options: Any) -> object:
         return Unpickler(file, **options).load()

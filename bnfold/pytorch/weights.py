@@ -46,14 +46,14 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return unwrapped(inner[0]) if inner and name in _WRAPPERS else module
 
 
-def gather(content: object) -> list[Weights]:
-    """Every module and every dictionary of tensors in a checkpoint, at any depth."""
+def gather(content: object, wanted: str | None = None) -> list[Weights]:
+    """Every module and every dictionary of tensors in a checkpoint, at any depth, once each or as `wanted`."""
     found: list[Weights] = []
     seen: set[int] = set()
     queue = deque([("", content)])
     while queue:
         key, item = queue.popleft()
-        if id(item) in seen:
+        if id(item) in seen and not f"{wanted}.".startswith(f"{key}."):
             continue
         seen.add(id(item))
         item = unwrapped(item) if isinstance(item, nn.Module) else item

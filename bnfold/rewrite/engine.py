@@ -13,7 +13,7 @@ from bnfold.graph.editor import Editor
 from bnfold.graph.facts import Facts
 from bnfold.graph.maps import ARITHMETIC, check_norm
 from bnfold.graph.network import Network
-from bnfold.graph.nodes import BATCHNORM, op, required
+from bnfold.graph.nodes import BATCHNORM, name_of, op, required
 from bnfold.reports import Action, Outcome
 from bnfold.rewrite import idioms, merge, tidy
 from bnfold.rewrite.plan import plan_removal
@@ -28,6 +28,13 @@ class Options:
     @classmethod
     def of(cls, merge: bool, adjacent_only: bool, keep: str | Iterable[str]) -> "Options":
         return cls(merge and not adjacent_only, adjacent_only, (keep,) if isinstance(keep, str) else tuple(keep))
+
+    def keeps(self, node: ir.Node) -> bool:
+        return any(_matches(name_of(node), pattern) for pattern in self.keep)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)  # a name may well hold brackets
 
 
 @dataclass(frozen=True)
@@ -60,8 +67,9 @@ class Rewriter:
     def run(self) -> None:
         """Merging goes first, as it sees through maps, while a fold might move one into a shared tensor."""
         with np.errstate(all="ignore"):  # results that are not finite are caught where they matter
-            done = -1
-            while done < (done := len(self.rewrites)):
+            done = None
+            while done != len(self.rewrites):
+                done = len(self.rewrites)
                 if not self._options.adjacent_only:
                     self._sweep(self._tidy, set(tidy.TIDIERS))
                 if self._options.merge:
@@ -81,7 +89,7 @@ class Rewriter:
 
     def _spare(self, pattern: str) -> bool:
         names = self._editor.original_name
-        matches = [node for node, name in names.items() if name == pattern or fnmatchcase(name, pattern)]
+        matches = [node for node, name in names.items() if _matches(name, pattern)]
         self._network.spared.update(dict.fromkeys(matches, "is spared by --keep"))
         return bool(matches)
 

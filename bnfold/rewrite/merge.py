@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -12,12 +13,11 @@ import onnx_ir as ir
 from bnfold.algebra.affine import IDENTITY, Affine, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.dims import Shape
-from bnfold.algebra.linear import Linear, Weights, averaging, identity, total
-from bnfold.algebra.norm import Norm
+from bnfold.algebra.linear import Linear, Weights, identity, total
 from bnfold.algebra.window import Window
-from bnfold.graph.layers import LAYERS, read_window, spatial_sizes
+from bnfold.graph.layers import LAYERS, read_pool, spatial_sizes
 from bnfold.graph.network import Network, Unit
-from bnfold.graph.nodes import BATCHNORM, attribute, op, required, sole_reader
+from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, required, sole_reader
 from bnfold.graph.quantised import quantiser_of
 
 _LAYERS_IN_A_BRANCH = 3
@@ -69,20 +69,26 @@ def plan_merges(network: Network, root: ir.Node) -> tuple[list[Merge], list[Bran
 
 def apply_merges(network: Network, root: ir.Node, merges: list[Merge], others: list[Branch]) -> None:
     editor, facts = network.editor, network.facts
-    terms = []
+    terms: dict[int, list[ir.Value]] = {1: [], -1: []}
+    had_sum = any(op(node) == "Sum" for branch in others for node in branch.end.consumers())
     for merge in merges:
         host, source, output = merge.host, merge.branches[0].source, merge.host.outputs[0]
-        host.op_type = "Conv" if host.op_type == "AveragePool" else host.op_type
         editor.move(host, before=root)
         editor.set_input(host, 0, source)
         editor.rename(output)
         output.shape = None
         facts.add(output, facts.info(merge.branches[0].end))
         network.set_unit(host, merge.unit)
-        terms.append((1, output))
-    (_, result), *rest = terms + [(branch.sign, branch.end) for branch in others]
-    for sign, value in rest:
-        result = editor.add_node(root, "Add" if sign > 0 else "Sub", [result, value]).outputs[0]
+        terms[1].append(output)
+    for branch in others:
+        terms[branch.sign].append(branch.end)
+
+    def join(kind: str, *values: ir.Value) -> ir.Value:
+        return editor.add_node(root, kind, values).outputs[0]
+
+    # A Sum stays a Sum, so that the graph gains no nodes.
+    sums = [join("Sum", *v) if had_sum and len(v) > 2 else reduce(partial(join, "Add"), v) for v in terms.values() if v]
+    result = reduce(partial(join, "Sub"), sums)
     facts.add(result, facts.info(root.outputs[0]))
     editor.replace(root.outputs[0], result)
 
@@ -90,7 +96,7 @@ def apply_merges(network: Network, root: ir.Node, merges: list[Merge], others: l
 def _is_sum(network: Network, node: ir.Node | None) -> bool:
     if node is None or op(node) not in ("Add", "Sub", "Sum") or not network.is_editable(node):
         return False
-    return all(value and not network.facts.is_constant(value) for value in node.inputs)
+    return all(node.inputs) and (op(node) == "Sum" or not any(map(network.facts.is_constant, node.inputs)))
 
 
 def _branches(network: Network, root: ir.Node) -> Iterator[Branch]:
@@ -110,12 +116,14 @@ def _follow(network: Network, branch: Branch) -> Branch:
     layers = 0
     with suppress(Blocked):
         while (node := branch.source.producer()) is not None and sole_reader(branch.source):
-            step, operand = _linear_step(network, node)
+            if any(output.uses() or output.is_graph_output() for output in node.outputs[1:]):
+                break
+            step, index = _linear_step(network, node)
             if (layers := layers + isinstance(step, Linear)) > _LAYERS_IN_A_BRANCH:
                 break
             branch.nodes.append(node)
             branch.steps.append(step)
-            branch.source = required(node, operand)
+            branch.source = required(node, index)
     branch.nodes.reverse()
     branch.steps.reverse()
     return branch
@@ -124,17 +132,11 @@ def _follow(network: Network, branch: Branch) -> Branch:
 def _linear_step(network: Network, node: ir.Node) -> tuple[Affine | Linear, int]:
     network.check_editable(node)
     if op(node) in LAYERS and not quantiser_of(node) and not attribute(node, "transA"):
-        layer = network.unit(node)
-        assert isinstance(layer, Linear)
-        return layer, 0
-    if op(node) == "AveragePool" and not attribute(node, "ceil_mode"):
-        window = read_window(network.facts, node, attribute(node, "kernel_shape"))
-        channels = (*(network.facts.shape(required(node)) or ()), None, None)[1]
-        counts_every_tap = attribute(node, "count_include_pad") or not window.is_padded
-        if isinstance(channels, int) and counts_every_tap and not window.special:
-            return averaging(channels, window), 0
-    if op(node) == "Identity":
-        return IDENTITY, 0
+        return network.layer(node), 0
+    if op(node) == "AveragePool":
+        return read_pool(network.facts, node), 0
+    if op(node) in ("Identity", "Neg") or (op(node) == "Dropout" and operand(node, 2) is None):
+        return Affine(-1.0) if op(node) == "Neg" else IDENTITY, 0
     if step := network.step(node):
         return step
     raise Blocked("is not linear")
@@ -205,12 +207,15 @@ def _as_layer(branch: Branch, channels: int, axis: int) -> Linear:
 def _merge(network: Network, group: _Group) -> Merge:
     branches, layer = list(group.members), total(list(group.members.values()), group.window)
     nodes = [node for branch in branches for node in branch.nodes]
-    hosts = [node for kinds in (LAYERS, ["AveragePool"], [BATCHNORM]) for node in nodes if op(node) in kinds]
+    # Pools alone stay pools, which are often several times as fast as a convolution.
+    is_map = not any(branch.layers for branch in branches)
+    hosts = [node for node in nodes if op(node) in ([BATCHNORM] if is_map else LAYERS)]
     if not hosts:
         raise Blocked("has no layer")
     # Weights that stay on disk are summed again when they are written, and so never fill the memory.
     unit: Unit = layer if network.facts.has_external_data else replace(layer, weights=Weights.of(layer.weights.read()))
-    if op(hosts[0]) == BATCHNORM and isinstance(norm := network.unit(hosts[0]), Norm):
+    if is_map:
+        norm = network.norm(hosts[0])
         unit = replace(norm, map=along(norm.axis, np.ravel(layer.weights.read()), layer.bias))
     network.check_unit(hosts[0], unit)
     return Merge(branches, hosts[0], unit)

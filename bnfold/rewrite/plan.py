@@ -15,11 +15,11 @@ import onnx_ir as ir
 from bnfold.algebra.affine import IDENTITY, Affine, Array, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.linear import Linear
-from bnfold.algebra.norm import Norm
 from bnfold.graph.layers import needs_add
 from bnfold.graph.maps import ARITHMETIC, Step
 from bnfold.graph.network import UNITS, Network, Unit
 from bnfold.graph.nodes import BATCHNORM, attribute, op, readers, reads, required
+from bnfold.rewrite.bounds import check_cancellation, check_undo
 from bnfold.rewrite.rules import RULES, Maps, Moves, Site
 
 Edge = tuple[ir.Node, int]
@@ -83,6 +83,7 @@ class _Plan:
         self._network, self._facts, self._position = network, network.facts, network.editor.position
         self._seed, self._operand, self._parts = seed, operand, (back, forth)
         self._adjacent_only = adjacent_only
+        self._norm = network.norm(seed) if op(seed) == BATCHNORM else None
         self._backward: dict[Edge, Affine] = {}
         self._forward: dict[ir.Node, Maps] = {}
         self._queue: list[tuple[int, int, int, ir.Node, int | None]] = []
@@ -181,11 +182,7 @@ class _Plan:
     def _check_lossless(self, step: Affine, value: ir.Value) -> None:
         if self._adjacent_only:
             raise Blocked("would read other values, which --adjacent-only rules out")
-        if op(self._seed) == BATCHNORM and isinstance(norm := self._network.unit(self._seed), Norm):
-            self._network.precision(value).check_inverse(step, norm.input_size)
-        else:
-            # With no statistics to go by, take the tensor to be small, and allow for an Add that follows a Mul.
-            self._network.precision(value).check_inverse(Affine(step.scale, abs(step.shift) + 0.25), 0.25)
+        check_undo(self._norm, step, self._network.precision(value))
 
     def _cross(self, node: ir.Node, maps: Maps, forward: bool) -> None:
         self.at = node
@@ -200,7 +197,7 @@ class _Plan:
         if node.op_type in _QUANTISERS:
             raise Blocked("quantises an activation; fold before quantising")
         if kind not in RULES:
-            raise Blocked("passes neither a scale nor a shift")
+            raise Blocked("has no rule for a scale or a shift")
         self._network.precision(node.outputs[0])
         self._apply(node, RULES[kind](Site(self._network, node, forward), maps))
 
@@ -208,18 +205,19 @@ class _Plan:
         old = self.edits.units.get(node) or self._network.unit(node)
         if set(maps) != {0}:
             raise Blocked("uses the tensor as a parameter")
-        if forward and attribute(node, "transA"):
-            raise Blocked("transposes its input")
-        new = old.before(maps[0]) if forward else old.after(maps[0])
-        if forward and isinstance(new, Linear) and self._gains_add(node, new) and self._has_bias_add(node):
-            self._apply(node, Moves(outputs={0: along(-1, shift=new.bias)}))
-            new = replace(new, bias=np.zeros_like(new.bias))
+        step = maps[0].rearranged(np.transpose, 2) if forward and attribute(node, "transA") else maps[0]
+        new = old.before(step) if forward else old.after(step)
+        if forward and step.shifts and isinstance(old, Linear) and isinstance(new, Linear):
+            check_cancellation(self._norm, old, new, self._network.precision(node.outputs[0]))
+            if self._gains_add(node, new) and self._has_bias_add(node):
+                self._apply(node, Moves(outputs={0: along(-1, shift=new.bias)}))
+                new = replace(new, bias=np.zeros_like(new.bias))
         self.edits.units[node] = new
 
     def _gains_add(self, node: ir.Node, unit: Unit) -> bool:
         if op(node) != "MatMul" or not isinstance(unit, Linear) or not needs_add(self._facts, node, unit):
             return False
-        return not (isinstance(old := self._network.unit(node), Linear) and old.bias.any())
+        return not self._network.layer(node).bias.any()
 
     def _has_bias_add(self, node: ir.Node) -> bool:
         following = readers(node.outputs[0])
@@ -242,6 +240,6 @@ class _Plan:
             self._network.precision(required(node, index)).check_array(array)
         # One Add may take a BatchNorm's place. Anything more would be no gain.
         gaining = [node for node, unit in self.edits.units.items() if self._gains_add(node, unit)]
-        if len(gaining) > (op(self._seed) == BATCHNORM):
+        if len(gaining) > (self._norm is not None):
             self.at = gaining[-1]
             raise Blocked("has no bias, so the graph would gain an Add")

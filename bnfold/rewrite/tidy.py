@@ -1,14 +1,14 @@
 """Removes operators that folding has made needless, or that a Conv can do by itself."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
-from bnfold.algebra.linear import Linear
+from bnfold.algebra.window import Window
 from bnfold.graph.constants import RESHAPES
+from bnfold.graph.layers import read_pool
 from bnfold.graph.network import Network
 from bnfold.graph.nodes import attribute, op, operand, required, sole_reader
 from bnfold.graph.padding import padding_of
@@ -77,28 +77,40 @@ def drop_idle_slice(network: Network, node: ir.Node) -> list[ir.Node]:
 
 
 def absorb_padding(network: Network, pad: ir.Node) -> list[ir.Node]:
-    """Move a Pad of zeros into the Convs that are its only readers. Returns those."""
-    uses = pad.outputs[0].uses()
-    if pad.outputs[0].is_graph_output() or not all(op(node) == "Conv" and index == 0 for node, index in uses):
+    """Move a Pad of zeros into the Convs and average pools that are its only readers. Returns those."""
+    nodes = [node for node, _ in pad.outputs[0].uses()]
+    if pad.outputs[0].is_graph_output() or any(index for _, index in pad.outputs[0].uses()):
         return []
-    with suppress(Blocked):
+    try:
         network.check_editable(pad)
         before, after, fill = padding_of(network.facts, pad)
         if fill != 0 or any(before[:2] + after[:2]) or min(before + after) < 0:
             return []
-        padded = {}
-        for node, _ in uses:
-            layer = network.unit(node)
-            network.precision(node.outputs[0])
-            if not isinstance(layer, Linear) or layer.window.special:
-                return []
-            padded[node] = replace(layer, window=layer.window.padded(before[2:], after[2:]))
-        source = required(pad)
-        for node, layer in padded.items():
-            network.set_unit(node, layer)
-            network.editor.set_input(node, 0, source)
-        return list(padded)
-    return []
+        windows = [_window(network, node).padded(before[2:], after[2:]) for node in nodes]
+    except Blocked:
+        return []
+    pools = [window for node, window in zip(nodes, windows, strict=True) if op(node) == "AveragePool"]
+    if any(max(taps.before, taps.after) >= taps.number for window in pools for taps in window.axes):
+        return []
+    source = required(pad)
+    for node, window in zip(nodes, windows, strict=True):
+        if op(node) == "Conv":
+            network.set_unit(node, replace(network.layer(node), window=window))
+        else:
+            node.attributes.pop("auto_pad", None)
+            node.attributes.add(ir.AttrInt64s("pads", window.pads))
+            node.attributes.add(ir.AttrInt64("count_include_pad", 1))
+        network.editor.set_input(node, 0, source)
+    return nodes
+
+
+def _window(network: Network, node: ir.Node) -> Window:
+    network.check_editable(node)
+    network.precision(node.outputs[0])
+    window = network.layer(node).window if op(node) == "Conv" else read_pool(network.facts, node).window
+    if window.special:
+        raise Blocked("has padding that depends on its input's size")
+    return window
 
 
 TIDIERS = {"Slice": drop_idle_slice, "Pad": absorb_padding}

@@ -9,7 +9,7 @@ from bnfold.graph.layers import LAYERS
 from bnfold.graph.network import UNITS, Network
 from bnfold.graph.nodes import op, readers, required
 from bnfold.rewrite.rules.base import RULES, Maps, Moves, Site, no_shift, rule
-from bnfold.rewrite.rules.channelwise import rectifier
+from bnfold.rewrite.rules.channelwise import RECTIFIERS
 
 
 @rule("Add", "Sub", "Sum")
@@ -72,7 +72,7 @@ def _readiness(network: Network, value: ir.Value) -> int:
         node = value.producer()
         if op(node) in UNITS:
             return best
-        if node is None or RULES.get(op(node), rectifier) is rectifier:
+        if node is None or op(node) not in RULES or op(node) in RECTIFIERS:
             break
         if op(node) in ("Add", "Sub", "Sum") and any(map(network.facts.is_constant, node.inputs)):
             return best

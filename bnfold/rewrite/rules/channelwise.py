@@ -7,6 +7,8 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.graph.nodes import attribute, operand, required
 from bnfold.rewrite.rules.base import Maps, Moves, Site, no_shift, not_along, not_negative, rule, unary
 
+RECTIFIERS = ("Relu", "LeakyRelu", "PRelu")
+
 
 def _within_channels(site: Site, step: Affine) -> Affine:
     return not_along(step, range(2 - site.rank, 0))
@@ -25,7 +27,7 @@ def average_pool(site: Site, step: Affine) -> Affine:
 
 @unary("MaxPool", "GlobalMaxPool")
 def max_pool(site: Site, step: Affine) -> Affine:
-    if any(output.name for output in site.node.outputs[1:]):
+    if any(output.uses() or output.is_graph_output() for output in site.node.outputs[1:]):
         raise Blocked("also gives the positions of its maxima")
     return _within_channels(site, not_negative(step))
 
@@ -59,7 +61,7 @@ def resize(site: Site, step: Affine) -> Affine:
     return not_along(step, resized + [site.axis(axis) for axis, scale in scaled if scale != 1])
 
 
-@unary("Relu", "LeakyRelu", "PRelu")
+@unary(*RECTIFIERS)
 def rectifier(site: Site, step: Affine) -> Affine:
     return not_negative(no_shift(step))
 

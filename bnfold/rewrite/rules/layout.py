@@ -19,6 +19,11 @@ def identity(site: Site, step: Affine) -> Affine:
     return step
 
 
+@unary("Neg")
+def negate(site: Site, step: Affine) -> Affine:
+    return Affine(step.scale, -step.shift)
+
+
 @unary("Dropout")
 def dropout(site: Site, step: Affine) -> Affine:
     if site.constant(2):
@@ -28,8 +33,9 @@ def dropout(site: Site, step: Affine) -> Affine:
 
 @unary("Cast", "CastLike")
 def cast(site: Site, step: Affine) -> Affine:
-    for value in (required(site.node), site.node.outputs[0]):
-        site.network.precision(value)
+    old, new = map(site.network.precision, (required(site.node), site.node.outputs[0]))
+    if old is not new:  # the narrower type comes to hold numbers of a range that is not known
+        min(old, new, key=lambda precision: precision.dtype.itemsize).check_inverse(step, 1.0)
     return step
 
 

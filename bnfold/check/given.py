@@ -1,0 +1,118 @@
+"""Shapes and arrays as the user gives them."""
+
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnfold.algebra.affine import Array
+from bnfold.errors import BadInput, root_cause
+
+Dims = tuple[int | str, ...]  # a string stands for an open size
+ShapesLike = str | Iterable[str] | Mapping[str, Sequence[int]] | Sequence[int]
+ArraysLike = str | os.PathLike[str] | Mapping[str, Array] | None
+
+_MOST_BATCHES = 8
+
+
+class Input(NamedTuple):
+    dtype: np.dtype[Any]
+    dims: Dims | None
+    table: int | None = None  # the length of what it indexes, if it is a list of indices
+
+
+def parse_shapes(shapes: ShapesLike) -> list[tuple[str | None, Dims]]:
+    """Read shapes such as `1,3,224,224`, `image:1x3x224x224` or `[batch, 3, 224, 224]`."""
+    if isinstance(shapes, Mapping):
+        return [(name, _parse_dims(",".join(map(str, dims)))) for name, dims in shapes.items()]
+    items = [shapes] if isinstance(shapes, str) else list(shapes)
+    if not all(isinstance(item, str) for item in items):
+        return [(None, _parse_dims(",".join(map(str, items))))]
+    parts = (re.fullmatch(r"(?:(.*)[:=])?(.*)", str(item), re.DOTALL) for item in items)
+    return [(part[1].strip() if part[1] else None, _parse_dims(part[2])) for part in parts if part]
+
+
+def _parse_dims(text: str) -> Dims:
+    inner = text.strip().removeprefix("torch.Size").strip("()[] ,")
+    words = re.split(r"\s*,\s*" if "," in inner else r"\s*[xX\u00d7*]\s*|\s+", inner) if inner else []
+    if not text.strip() or not all(re.fullmatch(r"0*[1-9][0-9]{0,11}|-1|\?|[A-Za-z_]\w*", word) for word in words):
+        raise BadInput(f"cannot read the shape '{text}': write sizes of 1 or more, as in 1,3,224,224")
+    return tuple(int(word) if word.isdigit() else word for word in words)
+
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
+    try:
+        with Path(path).open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            return {"": stored} if isinstance(stored, np.ndarray) else {name: stored[name] for name in stored.files}
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror or error}") from None
+    except (EOFError, ValueError, zipfile.BadZipFile) as error:
+        cause = "" if "pickle" in str(error) else f" ({root_cause(error)})"
+        raise BadInput(f"{path} is not an .npz file of plain arrays, as numpy.savez writes{cause}") from None
+
+
+def by_name(items: list[tuple[str | None, Any]], inputs: dict[str, Input], flag: str) -> list[tuple[str, Any]]:
+    """Items without a name go to the inputs in order, if there is one for each."""
+    known = ", ".join(f"'{name}'" for name in inputs) or "none"
+    if any(name is None for name, _ in items) and len(items) != len(inputs):
+        raise BadInput(f"{flag} must name the input that it means; the model has {known}")
+    named = [
+        (name or default, item) for (name, item), default in zip(items, [*inputs, *[""] * len(items)], strict=False)
+    ]
+    if stray := [name for name, _ in named if name not in inputs]:
+        raise BadInput(f"{flag} names '{stray[0]}', but the model's inputs are {known}")
+    if len(dict(named)) < len(named):
+        raise BadInput(f"{flag} gives an input twice")
+    return named
+
+
+def bind(name: str, spec: Input, dims: Dims, sizes: dict[str, int]) -> Input:
+    """Fix an input's open sizes, and note them for the other inputs that share their names."""
+    declared = spec.dims if spec.dims is not None else tuple(f"{name}\0{axis}" for axis in range(len(dims)))
+    if len(dims) != len(declared) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(declared, dims, strict=True)
+    ):
+        wanted = ", ".join(str(d) if isinstance(d, int) else "?" for d in declared)
+        raise BadInput(f"the shape {list(dims)} does not fit the input '{name}', which has [{wanted}]")
+    bound = list(declared)
+    for axis, (own, size) in enumerate(zip(declared, dims, strict=True)):
+        if isinstance(own, str) and isinstance(size, int) and sizes.setdefault(own, size) != size:
+            bound[axis] = size
+    return spec._replace(dims=tuple(bound))
+
+
+def _fit(name: str, spec: Input, array: Array) -> list[Array]:
+    """An array in the input's type, cut into batches where the model fixes their size."""
+    is_text = spec.dtype.kind == "O"
+    if not (
+        array.dtype.kind in "OSU"
+        if is_text
+        else np.can_cast(array.dtype, spec.dtype, "same_kind") or _is_exact(array, spec.dtype)
+    ):
+        raise BadInput(f"--inputs has {array.dtype} for '{name}', which takes {'text' if is_text else spec.dtype}")
+    array = (array.astype(str) if is_text else array).astype(spec.dtype, copy=False)
+    if not spec.dims:
+        return [array]
+    array = array[None] if array.ndim == len(spec.dims) - 1 else array
+    if isinstance(batch := spec.dims[0], int) and array.ndim and len(array) > batch:
+        return [array[start : start + batch] for start in range(0, len(array) - batch + 1, batch)][:_MOST_BATCHES]
+    return [array]
+
+
+def _is_exact(array: Array, dtype: np.dtype[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        return array.dtype.kind in "biuf" and bool((array.astype(dtype) == array).all())
+
+
+def batches_for(inputs: dict[str, Input], arrays: ArraysLike) -> dict[str, list[Array]]:
+    """For each input that has an array, its batches."""
+    given = {} if arrays is None else arrays if isinstance(arrays, Mapping) else read_arrays(arrays)
+    if inputs.keys() <= given.keys():  # whatever else is there, such as labels, is not meant for the model
+        given = {name: given[name] for name in inputs}
+    keyed = [(None if re.fullmatch(r"(arr_\d+)?", k) and k not in inputs else k, a) for k, a in given.items()]
+    return {name: _fit(name, inputs[name], np.asarray(array)) for name, array in by_name(keyed, inputs, "--inputs")}
