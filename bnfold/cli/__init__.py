@@ -1,11 +1,13 @@
 """The command line: a thin layer over the Python API."""
 
+from __future__ import annotations
+
 import atexit
 import gc
 import signal
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,7 +15,9 @@ import bnfold
 from bnfold.cli import options, render
 from bnfold.cli.export import export
 from bnfold.cli.options import FILE, reporting
-from bnfold.reports import BenchReport, FoldReport, VerifyReport
+
+if TYPE_CHECKING:
+    from bnfold.reports import BenchReport, FoldReport, VerifyReport
 
 
 class _Commands(click.Group):

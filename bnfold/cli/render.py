@@ -1,5 +1,7 @@
 """Reports as text and as JSON."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 import logging
@@ -7,13 +9,15 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bnfold.errors import BnfoldError
-from bnfold.reports import BenchReport, FoldReport, Shapes, VerifyReport
 from bnfold.text import printable
+
+if TYPE_CHECKING:
+    from bnfold.reports import BenchReport, FoldReport, Shapes, VerifyReport
 
 _STYLES: dict[str, dict[str, Any]] = {"bold": {"bold": True}, "dim": {"dim": True}}
 

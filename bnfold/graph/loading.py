@@ -212,6 +212,8 @@ def _forget_invented_notes(model: ir.Model, graphs: list[Body]) -> None:
     noted = {info.name for graph in graphs for info in graph.value_info}
     for graph in model.graphs() if len(graphs) > 1 else [model.graph]:
         for value in graph.initializers.values():
+            if value.const_value is not None and not value.const_value.dtype:
+                raise ValueError(f"its tensor '{value.name}' has no type")
             if not (value.name in noted or value.is_graph_input() or value.is_graph_output()):
                 value.type = value.shape = None
 
