@@ -13,25 +13,25 @@ from benchmarks.runtimes import RUNTIMES, compare
 from benchmarks.tools import TOOLS
 from benchmarks.usage import Usage, usage_of
 
-_REPEATS = 3
+_REPEATS = {"bnfold": 2, "bnfold --no-verify": 2, "onnxslim": 2}  # the tools whose times are compared
 
 
 def _count_batchnorms(path: Path) -> int:
     return sum(node.op_type == "BatchNormalization" for node in onnx.load(path).graph.node)
 
 
-def _fastest(target: Path, *command: object) -> Usage:
+def _fastest(tool: str, target: Path, *command: object) -> Usage:
     usages = []
-    for _ in range(_REPEATS):
+    for _ in range(_REPEATS.get(tool, 1)):
         target.unlink(missing_ok=True)
         usages.append(usage_of(sys.executable, "-m", *command))
     return min(usages)
 
 
 def _run_tool(tool: str, source: Path, target: Path) -> Result | None:
-    call = process = _fastest(target, "benchmarks.tools", tool, source, target)
+    call = process = _fastest(tool, target, "benchmarks.tools", tool, source, target)
     if tool.startswith("bnfold"):
-        process = _fastest(target, "bnfold", "fold", source, "-o", target, *tool.split()[1:])
+        process = _fastest(tool, target, "bnfold", "fold", source, "-o", target, *tool.split()[1:])
     if failure := next((usage for usage in (call, process) if usage.status), None):
         print(f"{tool} fails on {source.stem}: {failure.last_line}", file=sys.stderr)
         return None

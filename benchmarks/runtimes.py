@@ -11,8 +11,9 @@ import openvino
 
 Run = Callable[[np.ndarray], np.ndarray]
 
-_ROUNDS = 15
-_SECONDS_PER_MODEL = 0.5
+_BLOCKS = 5
+_ROUNDS = 2  # at least, in each block
+_SECONDS_PER_MODEL = 0.1
 
 
 def _onnxruntime(optimise: bool, path: Path) -> Run:
@@ -38,9 +39,19 @@ def compare(runtime: str, original: Path, others: list[Path]) -> tuple[float, li
     shape = onnxruntime.InferenceSession(original).get_inputs()[0].shape
     rng = np.random.default_rng(0)
     x = rng.standard_normal(shape, np.float32)
-    runs = [RUNTIMES[runtime](path) for path in (original, *others)]
-    wanted, *results = (run(x) for run in runs)
+    paths, blocks = [original, *others], []
+    for _ in range(_BLOCKS):
+        # Where a session's memory happens to lie changes its speed by several percent, so each block starts afresh.
+        runs = {index: RUNTIMES[runtime](paths[index]) for index in rng.permutation(len(paths)).tolist()}
+        wanted, *results = (runs[index](x) for index in range(len(paths)))
+        blocks.append(_time_block(runs, x, rng))
+        del runs
     errors = [float(np.abs(result - wanted).max() / np.abs(wanted).max()) for result in results]
+    speedups = np.median([np.median(block[:, :1] / block[:, 1:], axis=0) for block in blocks], axis=0)
+    return 1000 * float(np.median(np.concatenate(blocks)[:, 0])), speedups.tolist(), errors
+
+
+def _time_block(runs: dict[int, Run], x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     rounds: list[np.ndarray] = []
     deadline = time.perf_counter() + _SECONDS_PER_MODEL * len(runs)
     while len(rounds) < _ROUNDS or time.perf_counter() < deadline:
@@ -50,5 +61,4 @@ def compare(runtime: str, original: Path, others: list[Path]) -> tuple[float, li
             start = time.perf_counter()
             runs[index](x)
             rounds[-1][index] = time.perf_counter() - start
-    seconds = np.array(rounds)
-    return 1000 * float(np.median(seconds[:, 0])), np.median(seconds[:, :1] / seconds[:, 1:], axis=0).tolist(), errors
+    return np.array(rounds)

@@ -107,3 +107,12 @@ def test_keep_spares_by_name():
     assert left(folded(conv_bn, keep="b*")) == f"{BN} Conv Relu"
     assert "Conv 'conv' is spared by --keep" in folded(conv_bn, keep=["conv"]).kept[0].detail
     assert folded(conv_bn, keep=["typo"]).notes == ("--keep 'typo' matches no node",)
+
+
+def test_batchnorms_that_feed_nothing_are_counted_right():
+    def recipe(g):
+        g.bn(g.Tanh(g.bn(x := g.image())))
+        return g.Abs(x)
+
+    report = folded(recipe)
+    assert (left(report), report.after.batchnorms) == ("Abs", 0)

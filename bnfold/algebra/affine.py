@@ -106,11 +106,10 @@ def joined(maps: Sequence[Affine], lengths: Sequence[int], axis: int, rank: int)
     """The map for a concatenation."""
 
     def join(parts: list[Array]) -> Array:
-        shape = list(np.broadcast_shapes((1,) * rank, *(np.array(p, ndmin=rank).take([0], axis).shape for p in parts)))
-        pieces = []
-        for part, shape[axis] in zip(parts, lengths, strict=True):
-            pieces.append(np.broadcast_to(part, shape))
-        return np.concatenate(pieces, axis)
+        parts = [np.array(part, ndmin=rank).swapaxes(0, axis) for part in parts]
+        rest = np.broadcast_shapes(*(part.shape[1:] for part in parts))
+        pieces = [np.broadcast_to(part, (length, *rest)) for part, length in zip(parts, lengths, strict=True)]
+        return np.concatenate(pieces).swapaxes(0, axis)
 
     if sum(lengths) > _LARGEST_MAP:
         raise Blocked("has an axis that is too long to follow")

@@ -7,7 +7,9 @@ import onnx_ir as ir
 
 from bnfold import limits
 from bnfold.errors import BadInput, root_cause
-from bnfold.graph.loading import external_tensors, graphs_of, relocate
+from bnfold.graph.external import external_tensors, relocate
+from bnfold.graph.extras import put_back
+from bnfold.graph.structure import graphs_of
 
 Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which may not be computed yet
 
@@ -77,10 +79,5 @@ def _to_proto(model: ir.Model, extras: onnx.ModelProto | None) -> onnx.ModelProt
     except ir.serde.SerdeError as error:
         raise BadInput(f"the model is damaged: {root_cause(error)}") from None
     if extras:
-        proto.graph.sparse_initializer.extend(extras.graph.sparse_initializer)
-        for field in ("input", "output"):
-            originals = {info.name: info for info in getattr(extras.graph, field)}
-            for info in getattr(proto.graph, field):
-                info.CopyFrom(originals.get(info.name, info))
-        proto.graph.value_info.extend(extras.graph.value_info)
+        put_back(proto, extras)
     return proto

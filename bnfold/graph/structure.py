@@ -4,10 +4,24 @@ from collections import Counter
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
+import onnx
 import onnx_ir as ir
 
 from bnfold import limits
 from bnfold.graph.nodes import describe, walk
+
+Body = onnx.GraphProto | onnx.FunctionProto
+
+
+def graphs_of(*roots: Body) -> Iterator[Body]:
+    """The roots, and then every subgraph."""
+    level = list(roots)
+    for _ in range(limits.NESTING + 1):
+        yield from level
+        attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
+        level = [g for a in attributes for g in ([a.g] if a.HasField("g") else a.graphs)]
+    if level:
+        raise ValueError(f"its subgraphs are nested deeper than the limit of {limits.NESTING}")
 
 
 def roots(model: ir.Model) -> list[ir.Graph]:
@@ -36,6 +50,9 @@ def check_structure(model: ir.Model, sparse_names: set[str]) -> None:
                 root.sort()
             except ValueError:
                 raise ValueError("its graph has a cycle") from None
+    for value in model.graph.initializers.values():
+        if value.const_value is not None and not value.const_value.dtype:
+            raise ValueError(f"its tensor '{value.name}' has no type")
     for value in model.graph.outputs:
         if not (value.producer() is not None or value.is_initializer() or value.is_graph_input()):
             raise ValueError(f"nothing defines its output '{value.name}'")

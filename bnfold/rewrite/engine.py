@@ -16,6 +16,7 @@ from bnfold.graph.network import Network
 from bnfold.graph.nodes import BATCHNORM, name_of, op, required
 from bnfold.reports import Action, Outcome
 from bnfold.rewrite import idioms, merge, tidy
+from bnfold.rewrite.branches import is_root
 from bnfold.rewrite.plan import plan_removal
 
 
@@ -76,6 +77,9 @@ class Rewriter:
                     self._sweep(self._merge, {"Add", "Sub", "Sum"})
                 self._sweep(self._fold, {BATCHNORM, *ARITHMETIC})
             self._network.write_units()
+        for node, outcome in self.outcomes.items():
+            if outcome.action == "kept" and node.graph is None:
+                self._record(node, "folded", "nothing needs its result")
 
     def _sweep(self, rewrite: Callable[[ir.Node], None], kinds: set[str]) -> None:
         position = self._editor.position
@@ -121,7 +125,7 @@ class Rewriter:
         self._log(node, "folding", edits.visited + cancelled, tuple(edits.changed))
 
     def _merge(self, root: ir.Node) -> None:
-        if not merge.is_root(self._network, root):
+        if not is_root(self._network, root):
             return
         merges, others = merge.plan_merges(self._network, root)
         if not merges:

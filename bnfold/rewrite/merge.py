@@ -2,40 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.affine import IDENTITY, Affine, along
+from bnfold.algebra.affine import along
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.dims import Shape
-from bnfold.algebra.linear import Linear, Weights, identity, total
+from bnfold.algebra.linear import Linear, Weights, total
 from bnfold.algebra.window import Window
-from bnfold.graph.layers import LAYERS, read_pool, spatial_sizes
+from bnfold.graph.layers import LAYERS, spatial_sizes
 from bnfold.graph.network import Network, Unit
-from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, required, sole_reader
-from bnfold.graph.quantised import quantiser_of
-
-_LAYERS_IN_A_BRANCH = 3
-
-
-@dataclass(eq=False)
-class Branch:
-    """One term of a sum: `sign * end`, where `nodes` lead from `source` to `end`."""
-
-    sign: int
-    end: ir.Value
-    source: ir.Value
-    nodes: list[ir.Node] = field(default_factory=list)
-    steps: list[Affine | Linear] = field(default_factory=list)
-
-    @property
-    def layers(self) -> list[Linear]:
-        return [step for step in self.steps if isinstance(step, Linear)]
+from bnfold.graph.nodes import BATCHNORM, op
+from bnfold.rewrite.branches import Branch, as_layer, branches_of
 
 
 @dataclass(frozen=True)
@@ -47,14 +29,9 @@ class Merge:
     unit: Unit
 
 
-def is_root(network: Network, node: ir.Node) -> bool:
-    """Whether a node is the last of a tree of additions."""
-    return _is_sum(network, node) and not _is_sum(network, sole_reader(node.outputs[0]))
-
-
 def plan_merges(network: Network, root: ir.Node) -> tuple[list[Merge], list[Branch]]:
     """The merges within one sum, and the branches that stay as they are."""
-    branches = list(_branches(network, root))
+    branches = list(branches_of(network, root))
     by_source = defaultdict(list)
     for branch in branches:
         by_source[branch.source].append(branch)
@@ -93,55 +70,6 @@ def apply_merges(network: Network, root: ir.Node, merges: list[Merge], others: l
     editor.replace(root.outputs[0], result)
 
 
-def _is_sum(network: Network, node: ir.Node | None) -> bool:
-    if node is None or op(node) not in ("Add", "Sub", "Sum") or not network.is_editable(node):
-        return False
-    return all(node.inputs) and (op(node) == "Sum" or not any(map(network.facts.is_constant, node.inputs)))
-
-
-def _branches(network: Network, root: ir.Node) -> Iterator[Branch]:
-    waiting = [(1, root.outputs[0])]
-    while waiting:
-        sign, value = waiting.pop()
-        node = value.producer()
-        if node is not None and (node is root or (sole_reader(value) and _is_sum(network, node))):
-            signs = (sign, -sign) if op(node) == "Sub" else (sign,) * len(node.inputs)
-            waiting += reversed(list(zip(signs, filter(None, node.inputs), strict=True)))
-        else:
-            yield _follow(network, Branch(sign, value, value))
-
-
-def _follow(network: Network, branch: Branch) -> Branch:
-    """Extend a branch backward through the linear nodes that serve nothing else."""
-    layers = 0
-    with suppress(Blocked):
-        while (node := branch.source.producer()) is not None and sole_reader(branch.source):
-            if any(output.uses() or output.is_graph_output() for output in node.outputs[1:]):
-                break
-            step, index = _linear_step(network, node)
-            if (layers := layers + isinstance(step, Linear)) > _LAYERS_IN_A_BRANCH:
-                break
-            branch.nodes.append(node)
-            branch.steps.append(step)
-            branch.source = required(node, index)
-    branch.nodes.reverse()
-    branch.steps.reverse()
-    return branch
-
-
-def _linear_step(network: Network, node: ir.Node) -> tuple[Affine | Linear, int]:
-    network.check_editable(node)
-    if op(node) in LAYERS and not quantiser_of(node) and not attribute(node, "transA"):
-        return network.layer(node), 0
-    if op(node) == "AveragePool":
-        return read_pool(network.facts, node), 0
-    if op(node) in ("Identity", "Neg") or (op(node) == "Dropout" and operand(node, 2) is None):
-        return Affine(-1.0) if op(node) == "Neg" else IDENTITY, 0
-    if step := network.step(node):
-        return step
-    raise Blocked("is not linear")
-
-
 @dataclass
 class _Group:
     """Branches that fit one window, and what they would cost apart."""
@@ -174,7 +102,7 @@ def _groups(network: Network, source: ir.Value, branches: list[Branch]) -> list[
     alike: dict[object, _Group] = {}
     for branch in branches:
         with suppress(Blocked):
-            layer = _as_layer(branch, channels, axis)
+            layer = as_layer(branch, channels, axis)
             cost = sum(part.cost for part in branch.layers) or channels * bool(branch.steps)
             group = alike.setdefault((layer.weights.shape, layer.window), _Group({}, layer.window, layer.groups, 0))
             group.members[branch], group.cost = layer, group.cost + cost
@@ -189,19 +117,6 @@ def _groups(network: Network, source: ir.Value, branches: list[Branch]) -> list[
         settled.append(whole if whole.pays else best)
         waiting = [group for group in waiting if next(iter(group.members)) not in settled[-1].members]
     return [group for group in settled if len(group.members) > 1 and group.pays]
-
-
-def _as_layer(branch: Branch, channels: int, axis: int) -> Linear:
-    layer, leading = None, IDENTITY
-    for step in [*branch.steps, Affine(branch.sign)]:
-        if isinstance(step, Affine):
-            layer, leading = (layer.after(step), leading) if layer else (None, leading.then(step))
-        else:
-            layer = layer.then(step) if layer else step.before(leading)
-    layer = layer or identity(channels, -1 - axis).after(leading)
-    if layer.axis != axis or layer.inputs != channels:
-        raise Blocked("works on another axis")
-    return layer
 
 
 def _merge(network: Network, group: _Group) -> Merge:

@@ -19,10 +19,8 @@ def add(site: Site, maps: Maps) -> Moves:
     readiness = [_readiness(site.network, value) if value else 0 for value in site.node.inputs]
     if not site.forward:
         step, taker = maps[0], readiness.index(max(readiness))
-        return Moves(
-            inputs=dict.fromkeys(range(len(signs)), Affine(step.scale))
-            | {taker: Affine(step.scale, signs[taker] * step.shift)}
-        )
+        scaled = dict.fromkeys(range(len(signs)), Affine(step.scale))
+        return Moves(inputs=scaled | {taker: Affine(step.scale, signs[taker] * step.shift)})
     scale = next((Affine(step.scale) for step in maps.values() if step.scales), IDENTITY)
     shift = sum((signs[index] * step.shift for index, step in maps.items()), np.zeros(()))
     inputs = {index: Affine(maps.get(index, IDENTITY).scale).undoing(scale) for index in range(len(signs))}

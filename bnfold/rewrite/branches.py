@@ -1,0 +1,100 @@
+"""The terms of a sum, each traced back as a linear function of some earlier tensor."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from bnfold.algebra.affine import IDENTITY, Affine
+from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.linear import Linear, identity
+from bnfold.graph.layers import LAYERS, read_pool
+from bnfold.graph.network import Network
+from bnfold.graph.nodes import attribute, op, operand, required, sole_reader
+from bnfold.graph.quantised import quantiser_of
+
+_LAYERS_IN_A_BRANCH = 3
+
+
+@dataclass(eq=False)
+class Branch:
+    """One term of a sum: `sign * end`, where `nodes` lead from `source` to `end`."""
+
+    sign: int
+    end: ir.Value
+    source: ir.Value
+    nodes: list[ir.Node] = field(default_factory=list)
+    steps: list[Affine | Linear] = field(default_factory=list)
+
+    @property
+    def layers(self) -> list[Linear]:
+        return [step for step in self.steps if isinstance(step, Linear)]
+
+
+def is_root(network: Network, node: ir.Node) -> bool:
+    """Whether a node is the last of a tree of additions."""
+    return _is_sum(network, node) and not _is_sum(network, sole_reader(node.outputs[0]))
+
+
+def _is_sum(network: Network, node: ir.Node | None) -> bool:
+    if node is None or op(node) not in ("Add", "Sub", "Sum") or not network.is_editable(node):
+        return False
+    return all(node.inputs) and (op(node) == "Sum" or not any(map(network.facts.is_constant, node.inputs)))
+
+
+def branches_of(network: Network, root: ir.Node) -> Iterator[Branch]:
+    waiting = [(1, root.outputs[0])]
+    while waiting:
+        sign, value = waiting.pop()
+        node = value.producer()
+        if node is not None and (node is root or (sole_reader(value) and _is_sum(network, node))):
+            signs = (sign, -sign) if op(node) == "Sub" else (sign,) * len(node.inputs)
+            waiting += reversed(list(zip(signs, filter(None, node.inputs), strict=True)))
+        else:
+            yield _follow(network, Branch(sign, value, value))
+
+
+def _follow(network: Network, branch: Branch) -> Branch:
+    """Extend a branch backward through the linear nodes that serve nothing else."""
+    layers = 0
+    with suppress(Blocked):
+        while (node := branch.source.producer()) is not None and sole_reader(branch.source):
+            if any(output.uses() or output.is_graph_output() for output in node.outputs[1:]):
+                break
+            step, index = _linear_step(network, node)
+            if (layers := layers + isinstance(step, Linear)) > _LAYERS_IN_A_BRANCH:
+                break
+            branch.nodes.append(node)
+            branch.steps.append(step)
+            branch.source = required(node, index)
+    branch.nodes.reverse()
+    branch.steps.reverse()
+    return branch
+
+
+def _linear_step(network: Network, node: ir.Node) -> tuple[Affine | Linear, int]:
+    network.check_editable(node)
+    if op(node) in LAYERS and not quantiser_of(node) and not attribute(node, "transA"):
+        return network.layer(node), 0
+    if op(node) == "AveragePool":
+        return read_pool(network.facts, node), 0
+    if op(node) in ("Identity", "Neg") or (op(node) == "Dropout" and operand(node, 2) is None):
+        return Affine(-1.0) if op(node) == "Neg" else IDENTITY, 0
+    if step := network.step(node):
+        return step
+    raise Blocked("is not linear")
+
+
+def as_layer(branch: Branch, channels: int, axis: int) -> Linear:
+    """The whole branch as one layer, on a source that has `channels` along `axis`."""
+    layer, leading = None, IDENTITY
+    for step in [*branch.steps, Affine(branch.sign)]:
+        if isinstance(step, Affine):
+            layer, leading = (layer.after(step), leading) if layer else (None, leading.then(step))
+        else:
+            layer = layer.then(step) if layer else step.before(leading)
+    layer = layer or identity(channels, -1 - axis).after(leading)
+    if layer.axis != axis or layer.inputs != channels:
+        raise Blocked("works on another axis")
+    return layer
