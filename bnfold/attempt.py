@@ -85,6 +85,8 @@ class Attempt:
         blamed = LeftOut()
         for culprit in findings.culprits:
             fault = f"failed its check at '{culprit.tensor}', with an error of {culprit.error:.1e}"
+            if culprit.passed:
+                fault = "rounds the most, and all the rewrites together exceeded the tolerance"
             blamed |= {rewrite.seed: (rewrite.description, fault) for rewrite in self._suspects(culprit.tensor)[:1]}
         for name in () if findings.failures else sorted(findings.blank.intersection(self._checked)):
             fault = f"could not be checked: '{name}' was NaN or empty, so give --inputs"

@@ -26,9 +26,11 @@ def draw(report: BenchReport, names: tuple[str, str], path: Path) -> None:
         latencies = (timing.before, timing.after)
         # The slowest runs go into the last bin, as a few of them would squash the rest.
         low, high = min(min(each.runs_ms) for each in latencies), 1.1 * max(each.p95_ms for each in latencies)
+        bins = min(max(len(timing.before.runs_ms), 20), 80)
+        axes.locator_params("y", integer=True)
         for name, latency, colour in zip(names, latencies, _COLOURS, strict=True):
             label = f" {printable(Path(name).name)}: median {latency.median_ms:.3g} ms"  # a leading _ would hide it
-            axes.hist(np.minimum(latency.runs_ms, high), 80, range=(low, high), color=colour, alpha=0.6, label=label)
+            axes.hist(np.minimum(latency.runs_ms, high), bins, range=(low, high), color=colour, alpha=0.6, label=label)
             axes.axvline(latency.median_ms, color=colour, linewidth=1)
         axes.set(
             xlabel="latency (ms)", ylabel="runs", title=f"Optimiser {state}: {timing.speedup:.2f}x, {timing.verdict}"

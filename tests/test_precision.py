@@ -121,6 +121,9 @@ QUANTISED_TRAPS = {
     ),
     "a scale on their inputs": lambda g: quantised_conv(g, g.bn(g.image())),
     "quantised at run time": lambda g: g.bn(g.Conv(g.image(), fake_quantised(g, g.normal(6, 6, 1, 1)))),
+    "a quantised gamma": lambda g: g.BatchNormalization(
+        g.conv(g.image()), fake_quantised(g, g.positive(6)), *[g.positive(6)] * 3
+    ),
     "quantises an activation": lambda g: g.bn(fake_quantised(g, g.conv(g.image()))),
 }
 

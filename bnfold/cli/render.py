@@ -104,7 +104,8 @@ def show_verification(report: VerifyReport) -> None:
     say(f"Verdict     {report.verdict}", "bold green" if report else "bold red")
     if shown := report.first_mismatch or report.worst:
         say(f"Error       {shown.error:.1e} (tolerance {shown.tolerance:.1e}) at '{shown.tensor}'")
-        say(f"Tensors     {report.tensors_compared}, on {'; '.join(map(_shapes, report.input_shapes))}")
+        tensors = f"{report.tensors_compared} {'tensor' if report.tensors_compared == 1 else 'tensors'}"
+        say(f"Compared    {tensors}, on {'; '.join(map(_shapes, report.input_shapes))}")
     if report and report.reason:
         say(f"Note        {report.reason}", "yellow")
 

@@ -51,6 +51,8 @@ def read_norm(facts: Facts, node: ir.Node) -> Norm:
     arrays = []
     for name, value in zip(_PARAMETERS, filter(None, node.inputs[1:]), strict=True):
         if (array := facts.constant(value)) is None:
+            if op(value.producer()) == "DequantizeLinear":
+                raise Blocked(f"has a quantised {name}; fold before quantising")
             cause = "is an input of the graph that callers can set" if value.is_graph_input() else "is not constant"
             raise Blocked(f"has a {name} that {cause}")
         arrays.append(array.astype(np.float64))
