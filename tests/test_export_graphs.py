@@ -169,7 +169,9 @@ def test_a_branch_on_values_is_refused_unless_the_user_vouches_for_it():
 
 
 def test_a_branch_on_shapes_or_weights_is_no_obstacle():
-    net = trained(Around(lambda y: y if y.shape[1] > 1 and y.size(1) > 1 and torch.ones(1).to(y).item() else -y))
+    net = trained(
+        Around(lambda y: y if y.shape[1] > 1 and len(y[0]) > 1 and y.size(1) > 1 and torch.ones(1).to(y).item() else -y)
+    )
     assert_computes(bnfold.export(net, input_shapes=SHAPE, opset=17).model, net)
 
 

@@ -15,7 +15,7 @@ READS = (
     Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.equal, Tensor.allclose, torch.equal, torch.allclose,
 )  # fmt: skip
 # In a trace, these give tensors too.
-_SHAPE_READS = (Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
+_SHAPE_READS = (Tensor.shape.__get__, Tensor.size, Tensor.__len__, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
 
 
 class ValueWatch(TorchFunctionMode):
