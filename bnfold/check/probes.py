@@ -7,11 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.dims import Open, Shape
-from bnfold.algebra.precision import PRECISIONS
 from bnfold.graph.constants import RESHAPES
 from bnfold.graph.facts import Facts
-from bnfold.graph.layers import LAYERS
-from bnfold.graph.nodes import BATCHNORM, op, operand, subgraphs, walk
+from bnfold.graph.network import PRECISION_OF, UNITS
+from bnfold.graph.nodes import attributes_of, op, operand, subgraphs, walk
 
 # These jump, so that a rounding error in their input can change their output altogether.
 _JUMPS = frozenset(
@@ -25,7 +24,7 @@ _RANDOM = frozenset(
 )
 _SELECTORS = frozenset({"Compress", "Gather", "GatherElements", "GatherND"})  # these may select nothing
 _MOVERS = RESHAPES | {"Identity"}
-_TOLERANCES = {ir.DataType.from_numpy(dtype): precision.tolerance for dtype, precision in PRECISIONS.items()}
+_TOLERANCES = {dtype: precision.tolerance for dtype, precision in PRECISION_OF.items()}
 DEFAULT_TOLERANCE = _TOLERANCES[ir.DataType.FLOAT]
 
 
@@ -72,7 +71,7 @@ def final_heads(original: Side, other: Side) -> list[Probe]:
     last, seen = {_maker(value) for value in original.graph.outputs}, set()
     while waiting:
         node, twin = map(_maker, waiting.pop())
-        if node is None or twin is None or node in seen or op(node) in (*LAYERS, BATCHNORM):
+        if node is None or twin is None or node in seen or op(node) in UNITS:
             continue
         seen.add(node)
         if node.op_type != twin.op_type or len(node.inputs) != len(twin.inputs):
@@ -115,7 +114,7 @@ def unsteady(original: Side, other: ir.Graph) -> Iterator[Probe]:
 
 
 def _settings(node: ir.Node) -> object:
-    return node.op_type, {name: attr.value for name, attr in node.attributes.items()}
+    return node.op_type, attributes_of(node)
 
 
 def tolerances(graph: ir.Graph, facts: Facts) -> dict[str, float]:

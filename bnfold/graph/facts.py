@@ -13,7 +13,7 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Open, Shape, fixed
 from bnfold.errors import BadInput
 from bnfold.graph.constants import EVALUATORS, read_tensor, stored_in
-from bnfold.graph.nodes import BATCHNORM, attribute, describe, op, operand, peeks, required, subgraphs
+from bnfold.graph.nodes import BATCHNORM, attribute, attributes_of, describe, op, operand, peeks, required, subgraphs
 from bnfold.graph.shapes import Info, Invalid, common, declared, demanded, inference, rank_only
 from bnfold.graph.structure import roots
 
@@ -150,7 +150,7 @@ class Facts:
         self._charge(node, math.prod(shape), info.dtype, inputs)
         if not (evaluate := EVALUATORS.get(op(node))):
             return
-        attributes = {name: attr.value for name, attr in node.attributes.items()}
+        attributes = attributes_of(node)
         sources = [v and (self._recipes.get(v) or partial(self._open_sizes.get, v)) for v in operands]
 
         def compute() -> Array:

@@ -19,7 +19,7 @@ from bnfold.graph.nodes import BATCHNORM, op
 Unit = Linear | Norm
 UNITS = LAYERS | {BATCHNORM}  # the operators that absorb a map
 
-_PRECISIONS = {ir.DataType.from_numpy(dtype): precision for dtype, precision in PRECISIONS.items()}
+PRECISION_OF = {ir.DataType.from_numpy(dtype): precision for dtype, precision in PRECISIONS.items()}
 _OLDEST_OPSET = 7  # before it, broadcasting worked differently
 
 
@@ -45,9 +45,9 @@ class Network:
 
     def precision(self, value: ir.Value) -> Precision:
         dtype = self.facts.info(value).dtype
-        if dtype not in _PRECISIONS:
+        if dtype not in PRECISION_OF:
             raise Blocked(f"works on {dtype.name.lower() if dtype else 'an unknown type'}, not on float16, 32 or 64")
-        return _PRECISIONS[dtype]
+        return PRECISION_OF[dtype]
 
     def unit(self, node: ir.Node) -> Unit:
         """A BatchNorm or layer as it stands now."""

@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 BATCHNORM = "BatchNormalization"
+SUMS = frozenset({"Add", "Sub", "Sum"})
 _PEEKS = frozenset({("Shape", 0), ("Size", 0), ("CastLike", 1)})
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
@@ -17,6 +18,10 @@ def op(node: ir.Node | None) -> str:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attr.value for name, attr in node.attributes.items()}
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
@@ -52,6 +57,11 @@ def reads(value: ir.Value) -> list[tuple[ir.Node, int]]:
 
 def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node, _ in reads(value)]
+
+
+def has_other_results(node: ir.Node) -> bool:
+    """Whether anything needs an output after the first."""
+    return any(output.uses() or output.is_graph_output() for output in node.outputs[1:])
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:

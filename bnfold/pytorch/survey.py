@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from bnfold.pytorch.signature import Tensors
-from bnfold.pytorch.watching import BatchNormWatch, ValueWatch
+from bnfold.pytorch.watching import BatchNormWatch, ValueWatch, tensors_in
 
 Names = frozenset[str]
 
@@ -74,5 +73,5 @@ class _Lineage(TorchDispatchMode):
 
 
 def _storages(values: object) -> list[StorageWeakRef]:
-    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    tensors = [tensor for tensor in tensors_in(values) if tensor.layout == torch.strided]
     return [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]  # type: ignore[no-untyped-call]

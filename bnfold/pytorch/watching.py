@@ -41,13 +41,13 @@ class InputWatch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         sees_shape_only = func in _SHAPE_READS or name.startswith("new_") or name.endswith("_like")
         operands = args[:1] if name in ("to", "type_as", "expand_as", "view_as") else (args, kwargs)
-        if not sees_shape_only and any(tensor in self._dependent for tensor in _tensors(operands)):
+        if not sees_shape_only and any(tensor in self._dependent for tensor in tensors_in(operands)):
             self.saw_read |= func in READS
-            self._dependent.update(dict.fromkeys(_tensors(args[0] if name == "__setitem__" else result)))
+            self._dependent.update(dict.fromkeys(tensors_in(args[0] if name == "__setitem__" else result)))
         return result
 
 
-def _tensors(nested: object) -> list[Tensor]:
+def tensors_in(nested: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 

@@ -11,7 +11,7 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.linear import Linear, identity
 from bnfold.graph.layers import LAYERS, read_pool
 from bnfold.graph.network import Network
-from bnfold.graph.nodes import attribute, op, operand, required, sole_reader
+from bnfold.graph.nodes import SUMS, attribute, has_other_results, op, operand, required, sole_reader
 from bnfold.graph.quantised import quantiser_of
 
 _LAYERS_IN_A_BRANCH = 3
@@ -38,7 +38,7 @@ def is_root(network: Network, node: ir.Node) -> bool:
 
 
 def _is_sum(network: Network, node: ir.Node | None) -> bool:
-    if node is None or op(node) not in ("Add", "Sub", "Sum") or not network.is_editable(node):
+    if node is None or op(node) not in SUMS or not network.is_editable(node):
         return False
     return all(node.inputs) and (op(node) == "Sum" or not any(map(network.facts.is_constant, node.inputs)))
 
@@ -60,7 +60,7 @@ def _follow(network: Network, branch: Branch) -> Branch:
     layers = 0
     with suppress(Blocked):
         while (node := branch.source.producer()) is not None and sole_reader(branch.source):
-            if any(output.uses() or output.is_graph_output() for output in node.outputs[1:]):
+            if has_other_results(node):
                 break
             step, index = _linear_step(network, node)
             if (layers := layers + isinstance(step, Linear)) > _LAYERS_IN_A_BRANCH:

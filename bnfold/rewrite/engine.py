@@ -1,6 +1,6 @@
 """Applies merges and folds until none is left, and keeps an account of them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -13,7 +13,7 @@ from bnfold.graph.editor import Editor
 from bnfold.graph.facts import Facts
 from bnfold.graph.maps import ARITHMETIC, check_norm
 from bnfold.graph.network import Network
-from bnfold.graph.nodes import BATCHNORM, name_of, op, required
+from bnfold.graph.nodes import BATCHNORM, SUMS, name_of, op, required
 from bnfold.reports import Action, Outcome
 from bnfold.rewrite import idioms, merge, tidy
 from bnfold.rewrite.branches import is_root
@@ -72,16 +72,16 @@ class Rewriter:
             while done != len(self.rewrites):
                 done = len(self.rewrites)
                 if not self._options.adjacent_only:
-                    self._sweep(self._tidy, set(tidy.TIDIERS))
+                    self._sweep(self._tidy, tidy.TIDIERS)
                 if self._options.merge:
-                    self._sweep(self._merge, {"Add", "Sub", "Sum"})
+                    self._sweep(self._merge, SUMS)
                 self._sweep(self._fold, {BATCHNORM, *ARITHMETIC})
             self._network.write_units()
         for node, outcome in self.outcomes.items():
             if outcome.action == "kept" and node.graph is None:
                 self._record(node, "folded", "nothing needs its result")
 
-    def _sweep(self, rewrite: Callable[[ir.Node], None], kinds: set[str]) -> None:
+    def _sweep(self, rewrite: Callable[[ir.Node], None], kinds: Container[str]) -> None:
         position = self._editor.position
         for node in sorted((node for node in position if node.op_type in kinds), key=position.__getitem__):
             try:

@@ -18,7 +18,7 @@ from bnfold.algebra.linear import Linear
 from bnfold.graph.layers import needs_add
 from bnfold.graph.maps import ARITHMETIC, Step
 from bnfold.graph.network import UNITS, Network, Unit
-from bnfold.graph.nodes import BATCHNORM, attribute, op, readers, reads, required
+from bnfold.graph.nodes import BATCHNORM, SUMS, attribute, op, readers, reads, required
 from bnfold.rewrite.bounds import check_cancellation, check_undo
 from bnfold.rewrite.rules import RULES, Maps, Moves, Site
 
@@ -27,7 +27,7 @@ Edge = tuple[ir.Node, int]
 # Plans advance side by side and the smallest wins. The last bound keeps time linear in the graph.
 _BUDGETS = (3, 12, 48, 256)
 _FIRST, _TRAVELLING, _ARRIVING, _LAST = range(4)
-_JOINS = frozenset({"Add", "Sub", "Sum", "Mul", "Concat"})
+_JOINS = SUMS | {"Mul", "Concat"}
 _QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 
 

@@ -7,12 +7,12 @@ from bnfold.algebra.affine import IDENTITY, Affine
 from bnfold.algebra.blocked import Blocked
 from bnfold.graph.layers import LAYERS
 from bnfold.graph.network import UNITS, Network
-from bnfold.graph.nodes import op, readers, required
+from bnfold.graph.nodes import SUMS, op, readers, required
 from bnfold.rewrite.rules.base import RULES, Maps, Moves, Site, no_shift, rule
 from bnfold.rewrite.rules.channelwise import RECTIFIERS
 
 
-@rule("Add", "Sub", "Sum")
+@rule(*SUMS)
 def add(site: Site, maps: Maps) -> Moves:
     """All operands take the same scale. One of them can take the whole shift."""
     signs = [1, -1] if site.node.op_type == "Sub" else [1] * len(site.node.inputs)
@@ -72,9 +72,9 @@ def _readiness(network: Network, value: ir.Value) -> int:
             return best
         if node is None or op(node) not in RULES or op(node) in RECTIFIERS:
             break
-        if op(node) in ("Add", "Sub", "Sum") and any(map(network.facts.is_constant, node.inputs)):
+        if op(node) in SUMS and any(map(network.facts.is_constant, node.inputs)):
             return best
         operands = [v for v in node.inputs if v and not network.facts.is_constant(v)] or [required(node)]
-        direct = [v for v in operands if op(v.producer()) in LAYERS] if op(node) in ("Add", "Sub", "Sum") else []
+        direct = [v for v in operands if op(v.producer()) in LAYERS] if op(node) in SUMS else []
         value = (direct or operands)[0]
     return _NEVER

@@ -4,7 +4,7 @@ import numpy as np
 
 from bnfold.algebra.affine import Affine, along
 from bnfold.algebra.blocked import Blocked
-from bnfold.graph.nodes import attribute, operand, required
+from bnfold.graph.nodes import attribute, has_other_results, operand, required
 from bnfold.rewrite.rules.base import Maps, Moves, Site, no_shift, not_along, not_negative, rule, unary
 
 RECTIFIERS = ("Relu", "LeakyRelu", "PRelu")
@@ -27,7 +27,7 @@ def average_pool(site: Site, step: Affine) -> Affine:
 
 @unary("MaxPool", "GlobalMaxPool")
 def max_pool(site: Site, step: Affine) -> Affine:
-    if any(output.uses() or output.is_graph_output() for output in site.node.outputs[1:]):
+    if has_other_results(site.node):
         raise Blocked("also gives the positions of its maxima")
     return _within_channels(site, not_negative(step))
 

@@ -9,7 +9,7 @@ from bnfold.algebra.affine import IDENTITY, Affine, Array, joined
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.dims import fixed
 from bnfold.graph.constants import RESHAPES, slices
-from bnfold.graph.nodes import attribute, required
+from bnfold.graph.nodes import attribute, attributes_of, required
 from bnfold.graph.padding import padding_of
 from bnfold.rewrite.rules.base import Maps, Moves, Site, no_shift, not_along, rule, unary
 
@@ -69,6 +69,11 @@ def depth_to_space(site: Site, step: Affine) -> Affine:
     return moved
 
 
+def _positions(lengths: tuple[int, ...]) -> list[Array]:
+    """Where each part lies on the axis that they share."""
+    return np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+
+
 @rule("Concat")
 def concat(site: Site, maps: Maps) -> Moves:
     axis, inputs = site.axis(attribute(site.node, "axis")), range(len(site.node.inputs))
@@ -81,7 +86,7 @@ def concat(site: Site, maps: Maps) -> Moves:
         raise Blocked("joins parts of open size")
     if site.forward:
         return Moves(outputs={0: joined(steps, lengths, axis, site.rank)})
-    parts = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+    parts = _positions(lengths)
     return Moves(inputs={i: maps[0].take(part, axis, site.rank) for i, part in enumerate(parts) if part.size})
 
 
@@ -105,7 +110,7 @@ def split(site: Site, maps: Maps) -> Moves:
         return Moves(outputs=dict.fromkeys(range(len(outputs)), step))
     if not (lengths := fixed(site.shape(value)[axis] for value in outputs)):
         raise Blocked("splits into parts of open size")
-    parts = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+    parts = _positions(lengths)
     if site.forward:
         return Moves(outputs={i: step.take(part, axis, site.rank) for i, part in enumerate(parts) if part.size})
     return Moves(inputs={0: step.spread(parts[index], axis, sum(lengths), site.rank)})
@@ -116,7 +121,7 @@ def slice_(site: Site, step: Affine) -> Affine:
     axes = site.constant(3)
     if not step.sizes or (axes is not None and step.sizes.keys().isdisjoint(map(site.axis, axes.ravel().tolist()))):
         return step
-    settings = {name: attr.value for name, attr in site.node.attributes.items()}
+    settings = attributes_of(site.node)
     for axis, part in slices(settings, *map(site.constant, range(1, len(site.node.inputs)))).items():
         step = _select(site, step, site.axis(axis), itemgetter(part))
     return step
