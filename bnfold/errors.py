@@ -29,6 +29,12 @@ class CouldNotVerify(BnfoldError):
     exit_status = 3
 
 
+class InternalError(BnfoldError):
+    """A fault in bnfold itself. Its `__cause__` is the exception that was not expected."""
+
+    exit_status = 4
+
+
 def root_cause(error: BaseException) -> str:
     """The message at the bottom of a chain of wrapped exceptions, on one line."""
     while error.__cause__:

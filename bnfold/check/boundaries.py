@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from bnfold.graph.nodes import subgraphs
-from bnfold.graph.structure import all_nodes
-from bnfold.rewrite.engine import Rewrite
+from bnfold.graph.history import Rewrite
+from bnfold.graph.nodes import all_nodes, subgraphs
 
 
 class Boundaries:
@@ -46,7 +45,7 @@ class Boundaries:
                 if self._names.get(value) not in barrier
                 for r in by_value[value]
             ]:
-                return list({rewrite.seed: rewrite for rewrite in found}.values())
+                return list({rewrite.id: rewrite for rewrite in found}.values())
         return []
 
     def _touched(self, rewrite: Rewrite) -> Iterator[ir.Value]:

@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from bnfold import limits
 from bnfold.algebra.affine import Array
-from bnfold.check.given import ArraysLike, Input, ShapesLike, batches_for, bind, by_name, parse_shapes
 from bnfold.check.runtime import Feeds, RunFailed, Session
+from bnfold.check.user_inputs import ArraysLike, Input, ShapesLike, batches_for, bind, by_name, parse_shapes
 from bnfold.errors import BadInput, CouldNotVerify
-from bnfold.graph.facts import Facts
+from bnfold.graph.analysis import Analysis
+from bnfold.graph.interface import fed_inputs
 from bnfold.graph.nodes import attribute, op, required
 
 _BATCH = "\0batch"
@@ -30,19 +31,14 @@ class _Guess(NamedTuple):
     step: int = 0  # each further open size is this much larger
 
 
-def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
-    """An input with an initializer is a weight."""
-    return [value for value in graph.inputs if not value.is_initializer()]
-
-
 class Feeder:
-    def __init__(self, graph: ir.Graph, facts: Facts, shapes: ShapesLike, arrays: ArraysLike, seed: int) -> None:
+    def __init__(self, graph: ir.Graph, analysis: Analysis, shapes: ShapesLike, arrays: ArraysLike, seed: int) -> None:
         if seed < 0:
             raise BadInput("the seed must not be negative")
-        _check_size("a tensor of the model", facts.largest_bytes(), limits.ACTIVATION_BYTES)
+        _check_size("a tensor of the model", analysis.largest_bytes(), limits.ACTIVATION_BYTES)
         values = fed_inputs(graph)
         inner_names = {str(dim) for value in values for dim in list(value.shape or ())[1:]}
-        inputs = {value.name or "": _describe(value, facts, inner_names) for value in values}
+        inputs = {value.name or "": _describe(value, analysis, inner_names) for value in values}
         self._sizes: dict[str, int] = {}
         for name, dims in by_name(parse_shapes(shapes), inputs, "--input-shape"):
             inputs[name] = bind(name, inputs[name], dims, self._sizes)
@@ -131,8 +127,8 @@ def _random(rng: np.random.Generator, spec: Input, shape: tuple[int, ...], guess
     return np.asarray(rng.integers(low, high, shape, spec.dtype))
 
 
-def _describe(value: ir.Value, facts: Facts, inner_names: set[str]) -> Input:
-    dtype, shape = facts.info(value)
+def _describe(value: ir.Value, analysis: Analysis, inner_names: set[str]) -> Input:
+    dtype, shape = analysis.info(value)
     if not dtype:
         raise CouldNotVerify(f"the input '{value.name}' is not a tensor, and only tensors can be fed")
     dims: list[int | str] = []
@@ -143,8 +139,8 @@ def _describe(value: ir.Value, facts: Facts, inner_names: set[str]) -> Input:
     lookups = (
         node for node, index in value.uses() if (op(node), index) == ("Gather", 1) and not attribute(node, "axis")
     )
-    lengths = [shape[0] for node in lookups if (shape := facts.shape(required(node))) and isinstance(shape[0], int)]
-    return Input(dtype.numpy(), None if facts.shape(value) is None else tuple(dims), min(lengths, default=None))
+    lengths = [shape[0] for node in lookups if (shape := analysis.shape(required(node))) and isinstance(shape[0], int)]
+    return Input(dtype.numpy(), None if analysis.shape(value) is None else tuple(dims), min(lengths, default=None))
 
 
 def _with_rank(spec: Input) -> Input:

@@ -12,7 +12,7 @@ from bnfold.check.inputs import Feeder
 from bnfold.check.probes import Probe, Side, final_heads, tolerances, unsteady
 from bnfold.check.runtime import Feeds, RunFailed, Runtime
 from bnfold.errors import CheckFailed
-from bnfold.graph.loading import ModelFile
+from bnfold.files.load import ModelFile
 from bnfold.reports import Comparison
 
 _log = logging.getLogger("bnfold")
@@ -30,12 +30,12 @@ class Judge:
         runtime: Runtime,
         tolerance: float | None,
     ) -> None:
-        graph, facts = original
+        graph, analysis = original
         self._original, self._feeder, self._runtime = file, feeder, runtime
         self._outputs = {value.name or "" for value in graph.outputs}
         self._heads = final_heads(original, other)
         self._unsteady = list(unsteady(original, other.graph))
-        defaults = tolerances(graph, facts)
+        defaults = tolerances(graph, analysis)
         self._tolerances = defaults if tolerance is None else dict.fromkeys(defaults, tolerance)
         self._allows_for_noise = tolerance is None
         self._samples: list[Feeds] = []

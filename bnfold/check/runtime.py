@@ -12,7 +12,7 @@ import onnx
 from bnfold import limits
 from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput, CouldNotVerify, root_cause
-from bnfold.graph.loading import ModelFile
+from bnfold.files.load import ModelFile
 
 Feeds = dict[str, Array]
 Libraries = Iterable[str | os.PathLike[str]]

@@ -13,7 +13,7 @@ from bnfold.cli.render import say, show_fold, show_verification
 from bnfold.errors import BadInput
 
 if TYPE_CHECKING:
-    from bnfold.pytorch.reports import ExportReport, Movement, RecalibrationReport, Shape
+    from bnfold.reports import ExportReport, Movement, RecalibrationReport, Shape
 
 _LAYERS_SHOWN = 10
 
@@ -100,10 +100,10 @@ def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportRepor
     """
     if not all(map(find_spec, ("torch", "onnxscript", "safetensors"))):
         raise BadInput('export needs PyTorch: install bnfold with its [torch] extra, as in pip install ".[torch]"')
-    from bnfold import pytorch
+    from bnfold import export
 
     given = {name: value for name, value in options.items() if value is not None}
-    report = pytorch.export(checkpoint, output or _beside(checkpoint), **given)
+    report = export(checkpoint, output or _beside(checkpoint), **given)
     if report.output is None:
         raise SystemExit(0)  # under torchrun, rank 0 speaks for all
     return report

@@ -1,1 +1,1 @@
-"""ONNX files, and what can be known and changed in their graphs."""
+"""What can be known and changed in an ONNX graph."""

@@ -7,15 +7,14 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.precision import Precision
-from bnfold.graph.facts import Facts
-from bnfold.graph.nodes import name_of, op, operand, subgraphs
+from bnfold.graph.analysis import Analysis
+from bnfold.graph.nodes import name_of, op, operand, roots, subgraphs
 from bnfold.graph.shapes import Info
-from bnfold.graph.structure import roots
 
 
 class Editor:
-    def __init__(self, model: ir.Model, facts: Facts) -> None:
-        self.model, self.facts = model, facts
+    def __init__(self, model: ir.Model, analysis: Analysis) -> None:
+        self.model, self.analysis = model, analysis
         # A node's place in the original order. A node that is new or moved takes that of the one it replaces.
         self.position: dict[ir.Node, int] = {}
         self.original_name: dict[ir.Node, str] = {}
@@ -64,7 +63,7 @@ class Editor:
         node = ir.Node("", op_type, inputs, like.attributes if like else (), outputs=[ir.Value(name=name)], name="")
         at.prepend(node)
         self.position[node] = self.position[at]
-        self.facts.learn(node)
+        self.analysis.learn(node)
         return node
 
     def move(self, node: ir.Node, before: ir.Node) -> None:
@@ -83,12 +82,12 @@ class Editor:
         self.set_constant(node, index, ir.Tensor(precision.rounded(exact)), lambda: exact)
 
     def set_constant(self, node: ir.Node, index: int, tensor: ir.TensorProtocol, read: Callable[[], Array]) -> None:
-        old = operand(node, index) if self.facts.is_constant(operand(node, index)) else None
+        old = operand(node, index) if self.analysis.is_constant(operand(node, index)) else None
         reusable = old and old.name in self._invented and len(old.uses()) == 1
         stem = f"{old.name}_folded" if old else f"{name_of(node)}_{index}"
         value = ir.Value(name=old.name if old and reusable else self.fresh_name(stem))
         self.set_input(node, index, value)
-        self.facts.add(value, Info(tensor.dtype, tuple(tensor.shape.numpy())), read)
+        self.analysis.add(value, Info(tensor.dtype, tuple(tensor.shape.numpy())), read)
         if (root := self._root[node.graph]) is self.model.graph:
             value.const_value = tensor
             root.register_initializer(value)

@@ -9,12 +9,12 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import PRECISIONS, Precision
-from bnfold.graph import quantised
+from bnfold.graph.analysis import Analysis
 from bnfold.graph.editor import Editor
-from bnfold.graph.facts import Facts
-from bnfold.graph.layers import LAYERS, output_axis, read_layer, write_layer
-from bnfold.graph.maps import Step, read_arithmetic, read_norm, write_norm
 from bnfold.graph.nodes import BATCHNORM, op
+from bnfold.graph.ops import quantised
+from bnfold.graph.ops.layers import LAYERS, output_axis, read_layer, write_layer
+from bnfold.graph.ops.maps import Step, read_arithmetic, read_norm, write_norm
 
 Unit = Linear | Norm
 UNITS = LAYERS | {BATCHNORM}  # the operators that absorb a map
@@ -25,7 +25,7 @@ _OLDEST_OPSET = 7  # before it, broadcasting worked differently
 
 @dataclass
 class Network:
-    facts: Facts
+    analysis: Analysis
     editor: Editor
     spared: dict[ir.Node, str] = field(default_factory=dict)  # nodes to leave alone, and why
     _stored: dict[ir.Node, Unit] = field(default_factory=dict)
@@ -39,12 +39,12 @@ class Network:
         return not self._obstacle(node)
 
     def _obstacle(self, node: ir.Node) -> str | None:
-        if self.facts.opset < _OLDEST_OPSET:
-            return f"is of opset {self.facts.opset}; convert the model to {_OLDEST_OPSET} or later"
-        return self.spared.get(node) or self.facts.invalid.get(node)
+        if self.analysis.opset < _OLDEST_OPSET:
+            return f"is of opset {self.analysis.opset}; convert the model to {_OLDEST_OPSET} or later"
+        return self.spared.get(node) or self.analysis.invalid.get(node)
 
     def precision(self, value: ir.Value) -> Precision:
-        dtype = self.facts.info(value).dtype
+        dtype = self.analysis.info(value).dtype
         if dtype not in PRECISION_OF:
             raise Blocked(f"works on {dtype.name.lower() if dtype else 'an unknown type'}, not on float16, 32 or 64")
         return PRECISION_OF[dtype]
@@ -53,7 +53,7 @@ class Network:
         """A BatchNorm or layer as it stands now."""
         self.check_editable(node)
         if node not in self._stored and node not in self._edited:
-            self._stored[node] = (read_norm if node.op_type == BATCHNORM else read_layer)(self.facts, node)
+            self._stored[node] = (read_norm if node.op_type == BATCHNORM else read_layer)(self.analysis, node)
         return self._edited.get(node) or self._stored[node]
 
     def norm(self, node: ir.Node) -> Norm:
@@ -66,7 +66,7 @@ class Network:
         """The map that a node applies, if that is all it does."""
         if op(node) == BATCHNORM:
             return Step(self.norm(node).map, 0)
-        return read_arithmetic(self.facts, node) if self.is_editable(node) else None
+        return read_arithmetic(self.analysis, node) if self.is_editable(node) else None
 
     def check_unit(self, node: ir.Node, unit: Unit) -> None:
         """Make sure that a node could hold this unit."""
@@ -78,7 +78,7 @@ class Network:
             return
         precision.check_layer(unit)
         if quantiser := quantised.quantiser_of(node):
-            quantised.check(self.facts, quantiser, unit, output_axis(node), precision)
+            quantised.check(self.analysis, quantiser, unit, output_axis(node), precision)
 
     def set_unit(self, node: ir.Node, unit: Unit) -> None:
         self._edited[node] = unit

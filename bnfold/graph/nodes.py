@@ -89,3 +89,12 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
 
 def computed_names(graph: ir.Graph) -> set[str | None]:
     return {value.name for node in graph for value in node.outputs} - {""}
+
+
+def roots(model: ir.Model) -> list[ir.Graph]:
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for root in roots(model):
+        yield from walk(root)

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from bnfold.algebra.affine import IDENTITY, Affine
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.linear import Linear, identity
-from bnfold.graph.layers import LAYERS, read_pool
 from bnfold.graph.network import Network
 from bnfold.graph.nodes import SUMS, attribute, has_other_results, op, operand, required, sole_reader
-from bnfold.graph.quantised import quantiser_of
+from bnfold.graph.ops.layers import LAYERS, read_pool
+from bnfold.graph.ops.quantised import quantiser_of
 
 _LAYERS_IN_A_BRANCH = 3
 
@@ -40,7 +40,7 @@ def is_root(network: Network, node: ir.Node) -> bool:
 def _is_sum(network: Network, node: ir.Node | None) -> bool:
     if node is None or op(node) not in SUMS or not network.is_editable(node):
         return False
-    return all(node.inputs) and (op(node) == "Sum" or not any(map(network.facts.is_constant, node.inputs)))
+    return all(node.inputs) and (op(node) == "Sum" or not any(map(network.analysis.is_constant, node.inputs)))
 
 
 def branches_of(network: Network, root: ir.Node) -> Iterator[Branch]:
@@ -78,7 +78,7 @@ def _linear_step(network: Network, node: ir.Node) -> tuple[Affine | Linear, int]
     if op(node) in LAYERS and not quantiser_of(node) and not attribute(node, "transA"):
         return network.layer(node), 0
     if op(node) == "AveragePool":
-        return read_pool(network.facts, node), 0
+        return read_pool(network.analysis, node), 0
     if op(node) in ("Identity", "Neg") or (op(node) == "Dropout" and operand(node, 2) is None):
         return Affine(-1.0) if op(node) == "Neg" else IDENTITY, 0
     if step := network.step(node):

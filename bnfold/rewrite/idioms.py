@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from bnfold.graph.facts import Facts
-from bnfold.graph.maps import ARITHMETIC
+from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import op, readers
-from bnfold.graph.quantised import quantiser_of
+from bnfold.graph.ops.maps import ARITHMETIC
+from bnfold.graph.ops.quantised import quantiser_of
 
 _CURVES = frozenset({"Erf", "Tanh", "Sigmoid", "HardSigmoid", "Clip"})
 _ELEMENTWISE = _CURVES | ARITHMETIC | {"Pow", "Cast"}
@@ -16,90 +16,90 @@ _LONGEST_GATE = 12
 _GATE_FACTORS = (1 / 2, 1 / 6)  # the last step of GELU and of HardSwish
 
 
-def fused_constants(facts: Facts, nodes: list[ir.Node]) -> Iterator[tuple[ir.Node, str]]:
+def fused_constants(analysis: Analysis, nodes: list[ir.Node]) -> Iterator[tuple[ir.Node, str]]:
     """The nodes whose constants must stay exactly as they are, with the reason."""
     for node in nodes:
         if op(node) in _CURVES:
-            parts = (part for part in _gate_around(facts, node) if part is not node)
+            parts = (part for part in _gate_around(analysis, node) if part is not node)
             yield from ((part, "is part of an activation function that runtimes fuse") for part in parts)
-        elif op(node) in ("Mul", "Div") and _factor(facts, node) is not None and _is_by_attention(facts, node):
+        elif op(node) in ("Mul", "Div") and _factor(analysis, node) is not None and _is_by_attention(analysis, node):
             yield node, "is the scale of an attention that runtimes fuse"
 
 
-def is_parameter(facts: Facts, node: ir.Node) -> bool:
+def is_parameter(analysis: Analysis, node: ir.Node) -> bool:
     """Whether a node is a MatMul's bias, or a LayerNorm's weight or bias. It may take in maps, but stays itself."""
-    source = _source(facts, node)
+    source = _source(analysis, node)
     if op(node) == "Add" and source is not None and op(source) == "MatMul":
-        return len(facts.shape(source.outputs[0]) or ()) != 2
+        return len(analysis.shape(source.outputs[0]) or ()) != 2
     if op(node) == "Add" and source is not None and op(source) == "Mul":
-        node, source = source, _source(facts, source)
+        node, source = source, _source(analysis, source)
     if op(source) == "Cast" and source is not None:
-        source = _source(facts, source)
+        source = _source(analysis, source)
     if op(node) != "Mul" or source is None or op(source) not in ("Div", "Mul"):
         return False
-    divisors = [value.producer() for value in _variables(facts, source)]
-    divisors += [_source(facts, n) for n in divisors if n is not None and op(n) in ("Reciprocal", "Div")]
+    divisors = [value.producer() for value in _variables(analysis, source)]
+    divisors += [_source(analysis, n) for n in divisors if n is not None and op(n) in ("Reciprocal", "Div")]
     return any(op(divisor) == "Sqrt" for divisor in divisors)
 
 
-def _gate_around(facts: Facts, curve: ir.Node) -> list[ir.Node]:
+def _gate_around(analysis: Analysis, curve: ir.Node) -> list[ir.Node]:
     """The nodes of `x * f(x)`, where f is elementwise and holds `curve`."""
-    inputs = _variables(facts, curve)
+    inputs = _variables(analysis, curve)
     for value in inputs:
         if (node := value.producer()) is not None and op(node) in _ELEMENTWISE and len(inputs) < _LONGEST_GATE:
-            inputs += [v for v in _variables(facts, node) if v not in inputs]
+            inputs += [v for v in _variables(analysis, node) if v not in inputs]
     path = [curve]
     while len(path) < _LONGEST_GATE and (node := _only_reader(path[-1])) is not None and op(node) in ARITHMETIC:
         path.append(node)
-        if op(node) != "Mul" or len(others := set(_variables(facts, node)) - {path[-2].outputs[0]}) != 1:
+        if op(node) != "Mul" or len(others := set(_variables(analysis, node)) - {path[-2].outputs[0]}) != 1:
             continue
         (x,) = others
-        if x not in inputs and (half := x.producer()) is not None and _is_gate_factor(facts, half):
-            x, path = _variables(facts, half)[0], [half, *path]
+        if x not in inputs and (half := x.producer()) is not None and _is_gate_factor(analysis, half):
+            x, path = _variables(analysis, half)[0], [half, *path]
         if x not in inputs:
             break
-        before = [n for v in inputs if (n := v.producer()) is not None and _depends_on(facts, n, x, inputs)]
+        before = [n for v in inputs if (n := v.producer()) is not None and _depends_on(analysis, n, x, inputs)]
         last = _only_reader(node)
-        return before + path + ([last] if last is not None and _is_gate_factor(facts, last) else [])
+        return before + path + ([last] if last is not None and _is_gate_factor(analysis, last) else [])
     return []
 
 
-def _depends_on(facts: Facts, node: ir.Node, x: ir.Value, among: list[ir.Value]) -> bool:
-    reached = _variables(facts, node)
+def _depends_on(analysis: Analysis, node: ir.Node, x: ir.Value, among: list[ir.Value]) -> bool:
+    reached = _variables(analysis, node)
     for value in reached:
         if value in among and (producer := value.producer()) is not None:
-            reached += [v for v in _variables(facts, producer) if v not in reached]
+            reached += [v for v in _variables(analysis, producer) if v not in reached]
     return x in reached
 
 
-def _is_by_attention(facts: Facts, node: ir.Node) -> bool:
+def _is_by_attention(analysis: Analysis, node: ir.Node) -> bool:
     following = _only_reader(node)
     while op(following) == "Transpose" and following is not None:
         following = _only_reader(following)
-    neighbours = (n for n in (following, _source(facts, node)) if n is not None)
-    return any(op(n) == "MatMul" and len(_variables(facts, n)) == 2 and not quantiser_of(n) for n in neighbours)
+    neighbours = (n for n in (following, _source(analysis, node)) if n is not None)
+    return any(op(n) == "MatMul" and len(_variables(analysis, n)) == 2 and not quantiser_of(n) for n in neighbours)
 
 
-def _is_gate_factor(facts: Facts, node: ir.Node) -> bool:
-    factor = _factor(facts, node)
+def _is_gate_factor(analysis: Analysis, node: ir.Node) -> bool:
+    factor = _factor(analysis, node)
     return factor is not None and any(math.isclose(factor, known, rel_tol=1e-3) for known in _GATE_FACTORS)
 
 
-def _factor(facts: Facts, node: ir.Node) -> float | None:
+def _factor(analysis: Analysis, node: ir.Node) -> float | None:
     """The one number by which a Mul or Div multiplies."""
     for value in node.inputs if op(node) in ("Mul", "Div") else ():
-        if value and set(facts.shape(value) or ()) <= {1} and (constant := facts.constant(value)) is not None:
+        if value and set(analysis.shape(value) or ()) <= {1} and (constant := analysis.constant(value)) is not None:
             return float(constant.item() ** (1 if op(node) == "Mul" else -1)) if constant.item() else None
     return None
 
 
-def _variables(facts: Facts, node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value and not facts.is_constant(value)]
+def _variables(analysis: Analysis, node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value and not analysis.is_constant(value)]
 
 
-def _source(facts: Facts, node: ir.Node) -> ir.Node | None:
+def _source(analysis: Analysis, node: ir.Node) -> ir.Node | None:
     """The producer of a node's only input that is not constant."""
-    variables = _variables(facts, node)
+    variables = _variables(analysis, node)
     return variables[0].producer() if len(variables) == 1 else None
 
 

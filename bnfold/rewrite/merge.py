@@ -14,9 +14,9 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.dims import Shape
 from bnfold.algebra.linear import Linear, Weights, total
 from bnfold.algebra.window import Window
-from bnfold.graph.layers import LAYERS, spatial_sizes
 from bnfold.graph.network import Network, Unit
 from bnfold.graph.nodes import BATCHNORM, op
+from bnfold.graph.ops.layers import LAYERS, spatial_sizes
 from bnfold.rewrite.branches import Branch, as_layer, branches_of
 
 
@@ -45,7 +45,7 @@ def plan_merges(network: Network, root: ir.Node) -> tuple[list[Merge], list[Bran
 
 
 def apply_merges(network: Network, root: ir.Node, merges: list[Merge], others: list[Branch]) -> None:
-    editor, facts = network.editor, network.facts
+    editor, analysis = network.editor, network.analysis
     terms: dict[int, list[ir.Value]] = {1: [], -1: []}
     had_sum = any(op(node) == "Sum" for branch in others for node in branch.end.consumers())
     for merge in merges:
@@ -54,7 +54,7 @@ def apply_merges(network: Network, root: ir.Node, merges: list[Merge], others: l
         editor.set_input(host, 0, source)
         editor.rename(output)
         output.shape = None
-        facts.add(output, facts.info(merge.branches[0].end))
+        analysis.add(output, analysis.info(merge.branches[0].end))
         network.set_unit(host, merge.unit)
         terms[1].append(output)
     for branch in others:
@@ -66,7 +66,7 @@ def apply_merges(network: Network, root: ir.Node, merges: list[Merge], others: l
     # A Sum stays a Sum, so that the graph gains no nodes.
     sums = [join("Sum", *v) if had_sum and len(v) > 2 else reduce(partial(join, "Add"), v) for v in terms.values() if v]
     result = reduce(partial(join, "Sub"), sums)
-    facts.add(result, facts.info(root.outputs[0]))
+    analysis.add(result, analysis.info(root.outputs[0]))
     editor.replace(root.outputs[0], result)
 
 
@@ -94,7 +94,7 @@ class _Group:
 
 def _groups(network: Network, source: ir.Value, branches: list[Branch]) -> list[_Group]:
     """Divide parallel branches into groups that each cost no more as one layer."""
-    shape = network.facts.shape(source) or ()
+    shape = network.analysis.shape(source) or ()
     layers = [layer for branch in branches for layer in branch.layers]
     axis = layers[0].axis if layers else 1 - len(shape)
     if not 0 < -axis <= len(shape) or not isinstance(channels := shape[axis], int):
@@ -128,7 +128,9 @@ def _merge(network: Network, group: _Group) -> Merge:
     if not hosts:
         raise Blocked("has no layer")
     # Weights that stay on disk are summed again when they are written, and so never fill the memory.
-    unit: Unit = layer if network.facts.has_external_data else replace(layer, weights=Weights.of(layer.weights.read()))
+    unit: Unit = (
+        layer if network.analysis.has_external_data else replace(layer, weights=Weights.of(layer.weights.read()))
+    )
     if is_map:
         norm = network.norm(hosts[0])
         unit = replace(norm, map=along(norm.axis, np.ravel(layer.weights.read()), layer.bias))

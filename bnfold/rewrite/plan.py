@@ -15,10 +15,10 @@ import onnx_ir as ir
 from bnfold.algebra.affine import IDENTITY, Affine, Array, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.linear import Linear
-from bnfold.graph.layers import needs_add
-from bnfold.graph.maps import ARITHMETIC, Step
 from bnfold.graph.network import UNITS, Network, Unit
 from bnfold.graph.nodes import BATCHNORM, SUMS, attribute, op, readers, reads, required
+from bnfold.graph.ops.layers import needs_add
+from bnfold.graph.ops.maps import ARITHMETIC, Step
 from bnfold.rewrite.bounds import check_cancellation, check_undo
 from bnfold.rewrite.rules import RULES, Maps, Moves, Site
 
@@ -80,7 +80,7 @@ class _Plan:
     ) -> None:
         self.edits = Edits()
         self.at = seed  # the node that a Blocked speaks of
-        self._network, self._facts, self._position = network, network.facts, network.editor.position
+        self._network, self._analysis, self._position = network, network.analysis, network.editor.position
         self._seed, self._operand, self._parts = seed, operand, (back, forth)
         self._adjacent_only = adjacent_only
         self._norm = network.norm(seed) if op(seed) == BATCHNORM else None
@@ -147,11 +147,11 @@ class _Plan:
     def _pull(self, reader: ir.Node, index: int, step: Affine) -> None:
         """Make a tensor's producer apply the map, and the tensor's other readers undo it."""
         self.at, value = reader, required(reader, index)
-        if self._facts.is_constant(value):
+        if self._analysis.is_constant(value):
             return self._absorb_in_constant((reader, index), step)
         if (producer := value.producer()) is None:
             raise Blocked(f"reads '{value.name}', an input of its graph")
-        if not step.fits(self._facts.shape(value)):
+        if not step.fits(self._analysis.shape(value)):
             raise Blocked(f"broadcasts '{value.name}' along the channels, or its size there is open")
         self.at = producer
         self._change(value, step)
@@ -173,7 +173,7 @@ class _Plan:
             raise Blocked(f"gives '{value.name}', an output of its graph")
         if not step.is_finite:
             raise Blocked("would need a scale of zero undone")
-        if not step.fits(self._facts.shape(value)):
+        if not step.fits(self._analysis.shape(value)):
             raise Blocked("gives a tensor whose size along the channels is not known")
         if self._adjacent_only and value not in (self._seed.inputs[self._operand], self._seed.outputs[0]):
             raise Blocked("would give other values, which --adjacent-only rules out")
@@ -215,16 +215,16 @@ class _Plan:
         self.edits.units[node] = new
 
     def _gains_add(self, node: ir.Node, unit: Unit) -> bool:
-        if op(node) != "MatMul" or not isinstance(unit, Linear) or not needs_add(self._facts, node, unit):
+        if op(node) != "MatMul" or not isinstance(unit, Linear) or not needs_add(self._analysis, node, unit):
             return False
         return not self._network.layer(node).bias.any()
 
     def _has_bias_add(self, node: ir.Node) -> bool:
         following = readers(node.outputs[0])
-        return [op(n) for n in following] == ["Add"] and any(map(self._facts.is_constant, following[0].inputs))
+        return [op(n) for n in following] == ["Add"] and any(map(self._analysis.is_constant, following[0].inputs))
 
     def _absorb_in_constant(self, edge: Edge, step: Affine) -> None:
-        old = self.edits.constants[edge] if edge in self.edits.constants else self._facts.recipe(required(*edge))()
+        old = self.edits.constants[edge] if edge in self.edits.constants else self._analysis.recipe(required(*edge))()
         may_grow = op(edge[0]) in ARITHMETIC or op(edge[0]) == "Sum"
         sizes = {axis - old.ndim: length for axis, length in enumerate(old.shape) if length > 1}
         if not (step.fits(old.shape) or (may_grow and sizes.items() <= step.sizes.items())):

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.window import Window
 from bnfold.graph.constants import RESHAPES
-from bnfold.graph.layers import read_pool
 from bnfold.graph.network import Network
 from bnfold.graph.nodes import attribute, op, operand, required, sole_reader
-from bnfold.graph.padding import padding_of
+from bnfold.graph.ops.layers import read_pool
+from bnfold.graph.ops.pad import padding_of
 
 _LONGEST_CHAIN = 4
 
@@ -39,11 +39,11 @@ def _earlier(network: Network, node: ir.Node, kinds: frozenset[str]) -> ir.Node 
 
 
 def _undone_reshape(network: Network, node: ir.Node) -> ir.Value | None:
-    shape, first = network.facts.shape(node.outputs[0]), node
+    shape, first = network.analysis.shape(node.outputs[0]), node
     for _ in range(_LONGEST_CHAIN):
         if shape is None or (earlier := _earlier(network, first, RESHAPES)) is None:
             break
-        if network.facts.shape(required(first := earlier)) == shape:
+        if network.analysis.shape(required(first := earlier)) == shape:
             return required(first)
     return None
 
@@ -51,7 +51,7 @@ def _undone_reshape(network: Network, node: ir.Node) -> ir.Value | None:
 def _undone_transpose(network: Network, node: ir.Node) -> ir.Value | None:
     if (first := _earlier(network, node, frozenset({"Transpose"}))) is None:
         return None
-    if (shape := network.facts.shape(required(first))) is None:
+    if (shape := network.analysis.shape(required(first))) is None:
         return None
     axes = range(len(shape))
     inner, outer = (attribute(each, "perm") or axes[::-1] for each in (first, node))
@@ -68,9 +68,9 @@ def drop_idle_slice(network: Network, node: ir.Node) -> list[ir.Node]:
     """Remove a Slice that takes everything, which still costs a copy and a change of layout. Returns it, if so."""
     if not network.is_editable(node) or node.outputs[0].is_graph_output():
         return []
-    facts, steps = network.facts, operand(node, 4)
-    shape, is_forward = facts.shape(required(node)), steps is None or np.all(facts.constant(steps) == 1)
-    if shape is None or shape != facts.shape(node.outputs[0]) or not is_forward:
+    analysis, steps = network.analysis, operand(node, 4)
+    shape, is_forward = analysis.shape(required(node)), steps is None or np.all(analysis.constant(steps) == 1)
+    if shape is None or shape != analysis.shape(node.outputs[0]) or not is_forward:
         return []
     network.editor.replace(node.outputs[0], required(node))
     return [node]
@@ -83,7 +83,7 @@ def absorb_padding(network: Network, pad: ir.Node) -> list[ir.Node]:
         return []
     try:
         network.check_editable(pad)
-        before, after, fill = padding_of(network.facts, pad)
+        before, after, fill = padding_of(network.analysis, pad)
         if fill != 0 or any(before[:2] + after[:2]) or min(before + after) < 0:
             return []
         windows = [_window(network, node).padded(before[2:], after[2:]) for node in nodes]
@@ -107,7 +107,7 @@ def absorb_padding(network: Network, pad: ir.Node) -> list[ir.Node]:
 def _window(network: Network, node: ir.Node) -> Window:
     network.check_editable(node)
     network.precision(node.outputs[0])
-    window = network.layer(node).window if op(node) == "Conv" else read_pool(network.facts, node).window
+    window = network.layer(node).window if op(node) == "Conv" else read_pool(network.analysis, node).window
     if window.special:
         raise Blocked("has padding that depends on its input's size")
     return window

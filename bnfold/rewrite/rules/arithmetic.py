@@ -5,9 +5,9 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import IDENTITY, Affine
 from bnfold.algebra.blocked import Blocked
-from bnfold.graph.layers import LAYERS
 from bnfold.graph.network import UNITS, Network
 from bnfold.graph.nodes import SUMS, op, readers, required
+from bnfold.graph.ops.layers import LAYERS
 from bnfold.rewrite.rules.base import RULES, Maps, Moves, Site, no_shift, rule
 from bnfold.rewrite.rules.channelwise import RECTIFIERS
 
@@ -36,10 +36,10 @@ def add(site: Site, maps: Maps) -> Moves:
 @rule("Mul", "Div")
 def multiply(site: Site, maps: Maps) -> Moves:
     """Either factor can take a scale. A shift crosses only if the other factor is constant."""
-    facts, node = site.network.facts, site.node
+    analysis, node = site.network.analysis, site.node
     divides = node.op_type == "Div"
-    index = int(not facts.is_constant(node.inputs[0]) or divides)
-    if (constant := facts.constant(node.inputs[index])) is None:
+    index = int(not analysis.is_constant(node.inputs[0]) or divides)
+    if (constant := analysis.constant(node.inputs[index])) is None:
         if site.forward and divides and 1 in maps:
             raise Blocked("divides by the tensor")
         steps = [no_shift(step) for step in maps.values()]
@@ -62,7 +62,7 @@ _NEVER, _SHARED, _ALONE, _CONSTANT = range(4)
 
 def _readiness(network: Network, value: ir.Value) -> int:
     """A guess at how easily a tensor's producer takes any map. A wrong guess only loses a fold."""
-    if network.facts.is_constant(value):
+    if network.analysis.is_constant(value):
         return _CONSTANT
     best = _ALONE
     for _ in range(8):
@@ -72,9 +72,9 @@ def _readiness(network: Network, value: ir.Value) -> int:
             return best
         if node is None or op(node) not in RULES or op(node) in RECTIFIERS:
             break
-        if op(node) in SUMS and any(map(network.facts.is_constant, node.inputs)):
+        if op(node) in SUMS and any(map(network.analysis.is_constant, node.inputs)):
             return best
-        operands = [v for v in node.inputs if v and not network.facts.is_constant(v)] or [required(node)]
+        operands = [v for v in node.inputs if v and not network.analysis.is_constant(v)] or [required(node)]
         direct = [v for v in operands if op(v.producer()) in LAYERS] if op(node) in SUMS else []
         value = (direct or operands)[0]
     return _NEVER

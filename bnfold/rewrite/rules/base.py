@@ -31,7 +31,7 @@ class Site(NamedTuple):
     forward: bool
 
     def shape(self, value: ir.Value) -> Shape:
-        if (shape := self.network.facts.shape(value)) is None:
+        if (shape := self.network.analysis.shape(value)) is None:
             raise Blocked("works on a tensor of unknown rank")
         return shape
 
@@ -50,9 +50,9 @@ class Site(NamedTuple):
     def constant(self, index: int) -> Array | None:
         """An input that may be left out, but that must otherwise be constant."""
         value = operand(self.node, index)
-        if value and not self.network.facts.is_constant(value):
+        if value and not self.network.analysis.is_constant(value):
             raise Blocked("has settings that are computed at run time")
-        return self.network.facts.constant(value)
+        return self.network.analysis.constant(value)
 
 
 Rule = Callable[[Site, Maps], Moves]

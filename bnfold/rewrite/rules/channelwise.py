@@ -55,7 +55,7 @@ def resize(site: Site, step: Affine) -> Affine:
     old, new = site.input_shape, site.shape(node.outputs[0])
     resized = [site.axis(axis) for axis in range(site.rank) if old[axis] != new[axis]]
     # A scale slightly above 1 keeps an axis's length, and still moves its samples.
-    scales = site.network.facts.constant(operand(node, 1 if len(node.inputs) == 2 else 2))
+    scales = site.network.analysis.constant(operand(node, 1 if len(node.inputs) == 2 else 2))
     scales = np.ravel(attribute(node, "scales", ()) if scales is None else scales)
     scaled = zip(attribute(node, "axes") or range(site.rank), scales, strict=False)
     return not_along(step, resized + [site.axis(axis) for axis, scale in scaled if scale != 1])

@@ -10,7 +10,7 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.dims import fixed
 from bnfold.graph.constants import RESHAPES, slices
 from bnfold.graph.nodes import attribute, attributes_of, required
-from bnfold.graph.padding import padding_of
+from bnfold.graph.ops.pad import padding_of
 from bnfold.rewrite.rules.base import Maps, Moves, Site, no_shift, not_along, rule, unary
 
 
@@ -145,7 +145,7 @@ def gather(site: Site, step: Affine) -> Affine:
 
 @unary("Pad")
 def pad(site: Site, step: Affine) -> Affine:
-    padding = padding_of(site.network.facts, site.node)
+    padding = padding_of(site.network.analysis, site.node)
     padded = [
         site.axis(axis) for axis, amounts in enumerate(zip(padding.before, padding.after, strict=True)) if any(amounts)
     ]

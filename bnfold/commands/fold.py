@@ -1,0 +1,81 @@
+"""`bnfold fold` and `bnfold inspect`: rewrite, verify, and only then deliver."""
+
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from bnfold.check.runtime import Libraries, Runtime
+from bnfold.check.user_inputs import ArraysLike, ShapesLike
+from bnfold.commands.attempts import Checking, dry_run, rewrite
+from bnfold.commands.bench import measure
+from bnfold.errors import BadInput, CouldNotVerify
+from bnfold.files.load import Document, ModelLike, load, reopen
+from bnfold.files.save import drafting
+from bnfold.reports import FoldReport
+from bnfold.rewrite.options import Options
+
+_log = logging.getLogger("bnfold")
+
+
+def fold(
+    model: ModelLike,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    verify: bool = True,
+    merge: bool = True,
+    adjacent_only: bool = False,
+    keep: str | Iterable[str] = (),
+    require_all: bool = False,
+    bench: bool = False,
+    tolerance: float | None = None,
+    input_shapes: ShapesLike = (),
+    inputs: ArraysLike = None,
+    seed: int = 0,
+    custom_ops: Libraries = (),
+) -> FoldReport:
+    """Fold a model into the file `output`, or else into the report's `model`.
+
+    Raises a BnfoldError, and writes nothing, if the result is not verified or a gate fails.
+    """
+    options = Options(merge=merge, adjacent_only=adjacent_only, keep=_patterns(keep), require_all=require_all)
+    checking = Checking(tolerance, input_shapes, inputs, seed, runtime := Runtime(tuple(custom_ops)))
+    document = _open(model)
+    source, target = document.file, None if output is None else Path(output)
+    if target and target.resolve() in source.data_files:
+        raise BadInput(f"cannot write {target}: it holds the weights of {source.name}")
+    if target and isinstance(inputs, str | os.PathLike) and target.resolve() == Path(inputs).resolve():
+        raise BadInput(f"cannot write {target}: it holds the inputs")
+
+    with drafting(target) if target else nullcontext() as draft:
+        try:
+            report, file = rewrite(document, options, draft, checking if verify else None)
+        except CouldNotVerify as failure:
+            raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
+        if bench:
+            report = replace(
+                report, bench=measure(reopen(source), file, replace(runtime, threads=1), input_shapes, inputs, seed)
+            )
+        notes = draft.publish() if draft else ()
+    return replace(report, output=target, notes=report.notes + notes)
+
+
+def inspect(
+    model: ModelLike, *, merge: bool = True, adjacent_only: bool = False, keep: str | Iterable[str] = ()
+) -> FoldReport:
+    """Say what `fold` would do, without running or writing anything."""
+    return dry_run(_open(model), Options(merge=merge, adjacent_only=adjacent_only, keep=_patterns(keep)))
+
+
+def _patterns(keep: str | Iterable[str]) -> tuple[str, ...]:
+    return (keep,) if isinstance(keep, str) else tuple(keep)
+
+
+def _open(model: ModelLike) -> Document:
+    _log.info("reading the model")
+    document = load(model)
+    if document.extras.training_info:
+        raise BadInput(f"{document.file.name} has training graphs, which a fold would break; export it for inference")
+    return document

@@ -1,0 +1,82 @@
+"""`recalibrate`: replace running averages with the statistics of the whole training set."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import nn
+
+from bnfold.errors import BadInput
+from bnfold.pytorch.checkpoints import checkpoint as checkpoints
+from bnfold.pytorch.checkpoints.checkpoint import Checkpoint, CheckpointLike, ModelArguments, refuse_to_overwrite
+from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
+from bnfold.pytorch.recalibration.ranks import Share, joined
+from bnfold.pytorch.recalibration.statistics import Calibration
+from bnfold.pytorch.user_code import blaming, hosting
+from bnfold.reports import RecalibrationReport
+
+
+def recalibrate(
+    checkpoint: CheckpointLike,
+    data: DataLike,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    model: str | nn.Module | None = None,
+    model_args: ModelArguments = (),
+    key: str | None = None,
+    trust: bool = False,
+    samples: int | None = None,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    device: str = "cpu",
+    seed: int = 0,
+) -> RecalibrationReport:
+    """Give each BatchNorm of a copy of the model the mean and variance that its input has over all of `data`.
+
+    The copy's state dict is written to `output`, or without one the copy is returned as `report.model`.
+    In a torch.distributed process group, every rank must call this.
+    """
+    with hosting():
+        loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
+        stream = Data(data, loaded.module, samples, batch_size, seed)
+        if output is not None:
+            refuse_to_overwrite(Path(output), loaded.file, stream.file)
+        report = settle(loaded, stream, device)
+    if output is None:
+        return replace(report, model=loaded.module)
+    if report.rank == 0:
+        _save(loaded.module, Path(output))
+    return replace(report, output=Path(output))
+
+
+def settle(checkpoint: Checkpoint, data: Data, device_name: str) -> RecalibrationReport:
+    """Recalibrate the checkpoint's module in place."""
+    if checkpoint.is_captured:
+        raise BadInput("a captured graph has no BatchNorm layers to recalibrate: add --model SPEC to take its weights")
+    # By default, convolutions on a GPU keep only 10 bits of each value.
+    with joined() as group, torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with blaming(f"cannot use --device {device_name}"):
+            device = group.device(device_name)
+            checkpoint.module.to(device)
+        calibration = Calibration(checkpoint.module, Share(data, group), group, device)
+        calibration.settle()
+    checkpoint.module.cpu()
+    if not calibration.samples:
+        raise BadInput("the data has no samples")
+    return RecalibrationReport(
+        layers=tuple(layer.movement() for name, layer in calibration.layers.items() if name not in calibration.pending),
+        unused=tuple(name for name in calibration.layers if name in calibration.pending),
+        samples=calibration.samples,
+        passes=calibration.passes,
+        processes=group.size,
+        rank=group.rank,
+    )
+
+
+def _save(module: nn.Module, target: Path) -> None:
+    with blaming(f"cannot write {target}"):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".bnfold-", dir=target.parent) as scratch:
+            torch.save(module.state_dict(), draft := Path(scratch, target.name))
+            draft.replace(target)

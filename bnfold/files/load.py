@@ -1,0 +1,144 @@
+"""Reading an ONNX file, and refusing one that is not whole."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError, EncodeError
+
+from bnfold import limits
+from bnfold.errors import BadInput, root_cause
+from bnfold.files.external import common_folder, external_tensors, find_data, relocate
+from bnfold.files.extras import forget_invented_notes, set_aside
+from bnfold.files.structure import check_structure, graphs_of
+from bnfold.garbage import collector_paused
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto
+
+# onnx-ir warns about what it repairs or skips. Whatever matters of that is checked here.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
+
+_CHECKPOINT = "a PyTorch checkpoint or another archive; convert it with `bnfold export` first"
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"<": "a web page; download the raw file instead",
+    b"PK\x03\x04": _CHECKPOINT,
+    b"\x80": _CHECKPOINT,
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A serialised model, with the files that hold its external data."""
+
+    name: str
+    source: bytes | memoryview | Path
+    data_files: frozenset[Path] = frozenset()
+
+    @property
+    def data(self) -> bytes | memoryview:
+        return _read(self.source) if isinstance(self.source, Path) else self.source
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the locations of external tensors start from."""
+        return common_folder(self.data_files) if self.data_files else None
+
+    @property
+    def size(self) -> int:
+        own = self.source.stat().st_size if isinstance(self.source, Path) else len(self.source)
+        return own + sum(path.stat().st_size for path in self.data_files)
+
+
+@dataclass(frozen=True)
+class Document:
+    """A model open for editing. `extras` holds what onnx-ir cannot represent, to be put back on saving."""
+
+    file: ModelFile
+    model: ir.Model
+    extras: onnx.ModelProto
+
+
+def load(model: ModelLike) -> Document:
+    """Open a private copy of a model. External data is checked, but stays on disk."""
+    if isinstance(model, onnx.ModelProto):
+        try:
+            return reopen(ModelFile("the model", model.SerializeToString()))
+        except EncodeError:
+            raise BadInput("the model is over 2 GiB: save it with external data and pass its path") from None
+    if not isinstance(model, str | os.PathLike):
+        raise BadInput(f"expected a path or an onnx.ModelProto, not {type(model).__name__}")
+    return reopen(ModelFile(str(model), _read(Path(model))), Path(model))
+
+
+@collector_paused()
+def reopen(file: ModelFile, path: Path | None = None) -> Document:
+    """Parse a file anew. `path` says where its external data is to be looked for, if that is not yet known."""
+    proto = _parse(file)
+    try:
+        graphs = list(graphs_of(proto.graph, *proto.functions))
+        if tensors := external_tensors(graphs):
+            file = _with_data_found(proto, tensors, file, path)
+        extras = set_aside(proto, graphs)
+        model = ir.serde.deserialize_model(proto)
+        forget_invented_notes(model, graphs)
+        check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer})
+    except (ir.serde.SerdeError, OSError, TypeError, ValueError) as error:
+        raise BadInput(f"cannot read {file.name}: {root_cause(error)}") from None
+    return Document(file, model, extras)
+
+
+def _with_data_found(
+    proto: onnx.ModelProto, tensors: list[onnx.TensorProto], file: ModelFile, path: Path | None
+) -> ModelFile:
+    """onnxruntime gets locations that start from one folder, and onnx-ir gets whole paths, which are now checked."""
+    home = path or (file.folder and file.folder / "model")
+    if not home:
+        raise ValueError("its external data is not loaded; pass the path of the file instead")
+    paths = [find_data(tensor, home) for tensor in tensors]
+    folder = common_folder(paths)
+    relocate(tensors, (path.relative_to(folder) for path in paths))
+    found = ModelFile(file.name, proto.SerializeToString(), frozenset(paths))
+    relocate(tensors, paths)
+    # onnx-ir does not move the external data of functions when it saves.
+    for tensor in external_tensors(list(graphs_of(*proto.functions))):
+        (loaded,) = ir.external_data.convert_tensors_from_external([ir.serde.deserialize_tensor(tensor)])
+        tensor.CopyFrom(ir.serde.serialize_tensor(loaded))
+    return found
+
+
+def _read(path: Path) -> memoryview:
+    try:
+        if path.is_dir():
+            raise BadInput(f"{path} is a folder; name the .onnx file")
+        if path.exists() and not path.is_file():
+            raise BadInput(f"{path} is not a regular file")
+        if path.stat().st_size > limits.PROTOBUF_BYTES:
+            raise BadInput(f"{path} is not an ONNX model: those are under 2 GiB, with more kept as external data")
+        return np.fromfile(path, np.uint8).data  # numpy asks for huge pages, which halves the time
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parse(file: ModelFile) -> onnx.ModelProto:
+    data = file.data
+    try:
+        proto = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
+        if proto.graph.output and proto.opset_import:
+            return proto
+    except DecodeError:
+        pass
+    start = bytes(data[:256]).removeprefix(b"\xef\xbb\xbf").lstrip()
+    kinds = [kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)]
+    if data[8:10] == b'{"':  # safetensors
+        kinds = [_CHECKPOINT]
+    if not data:
+        kinds = ["empty"]
+    raise BadInput(
+        f"{file.name} is not an ONNX model: it is {kinds[0] if kinds else 'cut short, damaged or another format'}"
+    )

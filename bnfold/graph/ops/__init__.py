@@ -1,0 +1,1 @@
+"""How particular operators store their settings and weights."""

@@ -1,0 +1,164 @@
+"""Reading and writing linear layers. Only this file knows how each operator stores its weights."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array
+from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.dims import Shape, fixed, unknown
+from bnfold.algebra.linear import Linear, Weights, averaging
+from bnfold.algebra.precision import Precision
+from bnfold.algebra.window import Taps, Window
+from bnfold.graph.analysis import Analysis
+from bnfold.graph.editor import Editor
+from bnfold.graph.nodes import attribute, op, operand, required
+from bnfold.graph.ops import quantised
+
+LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+
+
+def read_layer(analysis: Analysis, node: ir.Node) -> Linear:
+    weight = required(node, 1)
+    if quantiser := quantised.quantiser_of(node):
+        stored = quantised.dequantised(analysis, quantiser)
+    elif analysis.is_constant(weight):
+        stored = analysis.recipe(weight)
+    elif analysis.is_constant(node.inputs[0]):
+        raise Blocked("has its weights on the left, where bnfold does not fold")
+    else:
+        source = (
+            "an input of the graph" if (producer := weight.producer()) is None else f"the result of {producer.op_type}"
+        )
+        raise Blocked(f"has weights that are not constant, but {source}")
+    shape = fixed(analysis.shape(weight)) or ()
+    groups = attribute(node, "group", 1)
+    if len(shape) < 2 or (len(shape) == 2) == node.op_type.startswith("Conv") or min(groups, *shape) < 1:
+        raise Blocked(f"has weights of shape {list(shape)}")
+    if shape[0] % groups:
+        raise Blocked("has weights that do not divide into its groups")
+    grouped = (groups, shape[0] // groups, *shape[1:])
+    if output_axis(node):
+        view = (groups, grouped[2], grouped[1], *shape[2:])
+        weights = Weights(lambda: stored().reshape(grouped).swapaxes(1, 2), view)
+    else:
+        weights = Weights(lambda: stored().reshape(grouped), grouped)
+    bias = _read_bias(analysis, node, groups * weights.shape[1]) * attribute(node, "beta", 1.0)
+    layer = Linear(weights, _read_window(analysis, node, shape[2:]), bias)
+    return replace(layer, out_scale=np.array([attribute(node, "alpha")])) if "alpha" in node.attributes else layer
+
+
+def read_pool(analysis: Analysis, node: ir.Node) -> Linear:
+    """An AveragePool as a layer, if it always divides by its number of taps."""
+    if op(node) == "AveragePool" and not attribute(node, "ceil_mode"):
+        window = _read_window(analysis, node, attribute(node, "kernel_shape"))
+        channels = (*(analysis.shape(required(node)) or ()), None, None)[1]
+        counts_every_tap = attribute(node, "count_include_pad") or not window.is_padded
+        if isinstance(channels, int) and counts_every_tap and not window.special:
+            return averaging(channels, window)
+    raise Blocked("is not a plain average")
+
+
+def output_axis(node: ir.Node) -> int:
+    """The axis of the stored weights that runs over output channels."""
+    return 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
+
+
+def _read_bias(analysis: Analysis, node: ir.Node, channels: int) -> Array:
+    if (value := operand(node, 2)) is None:
+        return np.zeros(channels)
+    if (bias := analysis.constant(value)) is None:
+        kind = "quantised, and would have to be rounded again" if quantised.quantiser_of(node, 2) else "not constant"
+        raise Blocked(f"has a bias that is {kind}")
+    if bias.shape not in ((), (1,), (1, 1), (channels,), (1, channels)):
+        raise Blocked("has a bias that is not one number for each channel")
+    return np.zeros(channels) + bias.ravel()
+
+
+def _read_window(analysis: Analysis, node: ir.Node, kernel: tuple[int, ...]) -> Window:
+    """The window of a convolution or a pool."""
+    rank = len(kernel)
+    strides, dilations = (attribute(node, name) or (1,) * rank for name in ("strides", "dilations"))
+    mode = attribute(node, "auto_pad") or "NOTSET"
+    pads = (mode == "NOTSET" and attribute(node, "pads")) or (0,) * 2 * rank
+    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank) or min([1, *strides, *dilations]) < 1:
+        raise Blocked("has strides, dilations or pads that do not suit its kernel")
+    if min(pads, default=0) < 0 or mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise Blocked("has padding that ONNX does not allow")
+    window = Window(tuple(map(Taps, kernel, strides, dilations, pads[:rank], pads[rank:])))
+    if node.op_type == "ConvTranspose":
+        extra = (mode, attribute(node, "output_padding"), attribute(node, "output_shape"))
+        is_plain = window.is_pointwise and not window.is_padded and not any(extra[1] or ()) and not extra[2]
+        return window if is_plain else replace(window, special=repr(extra), transposed=True)
+    if mode.startswith("SAME"):
+        sizes = spatial_sizes(analysis.shape(required(node)), rank)
+        axes = [taps.same_padded(size, mode == "SAME_UPPER") for taps, size in zip(window.axes, sizes, strict=True)]
+        return Window(tuple(filter(None, axes))) if all(axes) else replace(window, special=mode)
+    return window
+
+
+def spatial_sizes(shape: Shape | None, rank: int) -> Shape:
+    return shape[2:] if shape and len(shape) == rank + 2 else tuple(unknown() for _ in range(rank))
+
+
+def needs_add(analysis: Analysis, node: ir.Node, layer: Linear) -> bool:
+    """A MatMul has no bias. On a matrix it can become a Gemm, and otherwise an Add must follow it."""
+    if node.op_type != "MatMul" or not layer.bias.any():
+        return False
+    return len(analysis.shape(required(node)) or ()) != 2 or quantised.quantiser_of(node) is not None
+
+
+def write_layer(editor: Editor, node: ir.Node, old: Linear | None, new: Linear, precision: Precision) -> None:
+    """Store what differs from `old`, the layer that the node holds now."""
+    if old is None or new.window != old.window or new.groups != old.groups:
+        _write_window(node, new)
+    if old is None or new.weights is not old.weights or not np.all(new.factor() == old.factor()):
+        _write_weights(editor, node, new, precision)
+    if old is not None and np.array_equal(new.bias, old.bias):
+        return
+    if needs_add(editor.analysis, node, new):
+        return _append_add(editor, node, new.bias, precision)
+    if new.bias.any() or operand(node, 2):
+        node.op_type = "Gemm" if node.op_type == "MatMul" else node.op_type
+        node.attributes.pop("beta", None)
+        editor.set_array(node, 2, new.bias, precision)
+
+
+def _write_window(node: ir.Node, layer: Linear) -> None:
+    if not layer.window.axes:
+        return
+    kernel, strides, dilations, *_ = zip(*layer.window.axes, strict=True)
+    node.attributes.add(ir.AttrInt64("group", layer.groups))
+    if layer.window.special:
+        return
+    node.op_type = "Conv"
+    for name in set(node.attributes) - {"group"}:
+        del node.attributes[name]
+    settings = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": layer.window.pads}
+    for name, values in settings.items():
+        node.attributes.add(ir.AttrInt64s(name, values))
+
+
+def _write_weights(editor: Editor, node: ir.Node, layer: Linear, precision: Precision) -> None:
+    node.attributes.pop("alpha", None)
+    if quantiser := quantised.quantiser_of(node):
+        return quantised.rescale(editor, node, quantiser, layer, precision)
+    axes = (1, 2) if output_axis(node) else (1, 1)
+    groups, rows, *rest = np.broadcast_to(0, layer.weights.shape).swapaxes(*axes).shape
+    shape = (groups * rows, *rest)
+
+    def compute() -> ir.TensorProtocol:
+        return ir.Tensor(precision.rounded(layer.weights.read(), layer.factor()).swapaxes(*axes).reshape(shape))
+
+    tensor = ir.LazyTensor(compute, ir.DataType.from_numpy(precision.dtype), ir.Shape(shape))
+    editor.set_constant(node, 1, tensor, tensor.numpy)
+
+
+def _append_add(editor: Editor, node: ir.Node, bias: Array, precision: Precision) -> None:
+    product = editor.add_node(node, "MatMul", node.inputs)
+    product.name, product.doc_string = node.name, node.doc_string
+    product.metadata_props.update(node.metadata_props)
+    add = editor.add_node(node, "Add", [product.outputs[0]] * 2)
+    editor.set_array(add, 1, bias, precision)
+    editor.replace(node.outputs[0], add.outputs[0])

@@ -1,0 +1,1 @@
+"""From whatever was saved to a module."""

@@ -1,0 +1,1 @@
+"""From a module to an ONNX model that agrees with it."""

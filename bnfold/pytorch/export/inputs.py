@@ -1,0 +1,144 @@
+"""What a model takes: from the command line, or else from what the checkpoint remembers."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bnfold.check.user_inputs import ShapesLike, parse_shapes, read_arrays
+from bnfold.errors import BadInput
+from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
+from bnfold.pytorch.signature import Signature, as_input
+from bnfold.pytorch.user_code import blaming
+from bnfold.reports import Shape
+
+InputsLike = str | os.PathLike[str] | Mapping[str, Any] | Tensor | tuple[Tensor, ...]
+
+_IMAGE_AXES = ("batch", "channels", "height", "width")
+
+
+@dataclass(frozen=True)
+class Input:
+    """A word in `shape` is an open dimension. `example` gives the type, and valid values for integers."""
+
+    name: str
+    shape: Shape
+    example: Tensor | None = None
+    is_real: bool = False  # whether its floats mean anything too
+    usual_sizes: tuple[int, ...] = ()  # a shape that the model is known to take
+
+    @property
+    def has_values(self) -> bool:
+        """Whether random numbers will not do."""
+        return self.example is not None and (self.is_real or not self.example.is_floating_point())
+
+
+def describe(checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | None, fallback: object) -> list[Input]:
+    """The model's inputs, in the order of its parameters. `fallback` is a batch of data, if there is one."""
+    signature = Signature(checkpoint.module)
+    given = [Input(name or "", shape) for name, shape in parse_shapes(shapes)]
+    if inputs is not None:
+        arrays = read_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
+        known = [replace(item, is_real=True) for item in _from_example(arrays)]
+    else:
+        known = _from_example(fallback) or _remembered(checkpoint)
+    if not given and not known:
+        raise BadInput("the checkpoint does not say what shape its input has: add --input-shape, as in 1,3,224,224")
+    if not given:
+        return _named(known, signature)
+    given = _named(given, signature)
+    if len(known) == len(given):
+        return [_with_example(*pair) for pair in zip(given, _named(known, signature), strict=True)]
+    if inputs is not None:
+        raise BadInput(f"--inputs has {len(known)} arrays, but --input-shape is given {len(given)} time(s)")
+    return given
+
+
+def with_open_batch(inputs: list[Input]) -> list[Input]:
+    """The first dimension is the batch, in every input where it has the size that it has in the first."""
+    first = inputs[0].shape[:1]
+    if not first or isinstance(first[0], str):
+        return inputs
+    return [_opened(item) if item.shape[:1] == first else item for item in inputs]
+
+
+def _opened(item: Input) -> Input:
+    is_fixed = all(isinstance(size, int) for size in item.shape)
+    sizes = tuple(map(int, item.shape)) if is_fixed else item.usual_sizes
+    return replace(item, shape=("batch", *item.shape[1:]), usual_sizes=sizes)
+
+
+def _named(inputs: list[Input], signature: Signature) -> list[Input]:
+    names = signature.name([item.name for item in inputs])
+    by_name = {
+        name: replace(item, name=name, shape=_worded(item.shape, name))
+        for name, item in zip(names, inputs, strict=True)
+    }
+    return [by_name[name] for name in signature.order(names)]
+
+
+def _worded(shape: Shape, name: str) -> Shape:
+    """A word of its own for each dimension that is open without one. Equal words mean equal sizes."""
+    words = (
+        _IMAGE_AXES
+        if len(shape) == 4 and name == "input"
+        else ["batch", *(f"{name}_{n}" for n in range(1, len(shape)))]
+    )
+    is_nameless = [isinstance(size, str) and (not size.isidentifier() or size == "None") for size in shape]
+    return tuple(word if nameless else size for size, word, nameless in zip(shape, words, is_nameless, strict=False))
+
+
+def _with_example(given: Input, known: Input) -> Input:
+    assert known.example is not None
+    sizes = known.example.shape
+    if len(sizes) == len(given.shape) and all(
+        isinstance(a, str) or a == b for a, b in zip(given.shape[1:], sizes[1:], strict=True)
+    ):
+        return replace(known, name=given.name, shape=given.shape)
+    if known.is_real:
+        raise BadInput(f"'{given.name}' has the shape {list(sizes)} in --inputs, which --input-shape contradicts")
+    return replace(given, example=known.example)
+
+
+def _from_example(example: Any) -> list[Input]:
+    if example is None:
+        return []
+    if isinstance(example, Mapping):
+        # np.savez calls the arrays that it is given without names arr_0, arr_1 and so on.
+        pairs = [("" if name.startswith("arr_") else name, values) for name, values in example.items()]
+    else:
+        pairs = [("", values) for values in (example if isinstance(example, list | tuple) else [example])]
+    with blaming("the example inputs are not all arrays of numbers"):
+        tensors = [(name, as_input(values).cpu()) for name, values in pairs]
+    return [Input(name, tuple(tensor.shape), tensor, usual_sizes=tuple(tensor.shape)) for name, tensor in tensors]
+
+
+def _remembered(checkpoint: Checkpoint) -> list[Input]:
+    module: Any = checkpoint.module
+    if program := checkpoint.program:
+        user_inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+        words: dict[str, str] = {}
+        return [_from_symbolic(node.meta["val"], words) for node in user_inputs]
+    if isinstance(module, torch.jit.ScriptModule):
+        types: list[Any] = [value.type() for value in list(module.graph.inputs())[1:]]
+        if all(kind.kind() == "TensorType" and kind.sizes() for kind in types):  # it was traced
+            return _from_example([torch.zeros(kind.sizes(), dtype=kind.dtype()) for kind in types])
+        return []
+    if (example := getattr(module, "example_input_array", None)) is not None:
+        return _from_example(example)
+    if size := getattr(module, "pretrained_cfg", {}).get("input_size"):
+        return _from_example(torch.zeros(1, getattr(module, "in_chans", size[0]), *size[1:]))
+    return []
+
+
+def _from_symbolic(value: Any, words: dict[str, str]) -> Input:
+    """`words` collects a readable name for each of the program's symbols, such as s27."""
+    shape = tuple(
+        size if isinstance(size, int) else words.setdefault(str(size), f"size_{len(words)}" if axis else "batch")
+        for axis, size in enumerate(value.shape)
+    )
+    sizes = tuple(size if isinstance(size, int) else size.node.hint or 2 for size in value.shape)
+    return Input("", shape, torch.zeros(sizes, dtype=value.dtype), usual_sizes=sizes)

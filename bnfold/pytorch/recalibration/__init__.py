@@ -1,0 +1,1 @@
+"""BatchNorm statistics from a training set."""

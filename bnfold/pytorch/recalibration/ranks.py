@@ -1,0 +1,80 @@
+"""Sharing a pass over the data among the processes that torchrun started. One process is a group of one."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from bnfold.pytorch.recalibration.data import Data, size_of
+from bnfold.pytorch.signature import Tensors
+from bnfold.pytorch.user_code import blaming
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the same order on all of them."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with blaming("lost touch with the other processes"):
+                distributed.all_gather_object(values, value)
+        return values
+
+    def device(self, name: str) -> torch.device:
+        """The named device. Where that is a kind of accelerator, each process on a machine takes its own."""
+        device = torch.device(name)
+        if self.size > 1 and device.type != "cpu" and device.index is None:
+            return torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+        return device
+
+
+@contextmanager
+def joined() -> Iterator[Group]:
+    """The caller's process group, or else the one that torchrun describes in the environment."""
+    is_ours = distributed.is_available() and distributed.is_torchelastic_launched() and not distributed.is_initialized()
+    if is_ours:
+        with blaming("cannot reach the other processes"):
+            distributed.init_process_group("gloo")  # the moments are small, and gloo works beside any device
+    try:
+        is_running = distributed.is_available() and distributed.is_initialized()
+        yield Group(distributed.get_rank(), distributed.get_world_size()) if is_running else Group()
+    finally:
+        if is_ours:
+            distributed.destroy_process_group()
+
+
+class Share:
+    """This rank's part of the data. Ranks that read the same stream take turns; otherwise each has a shard already."""
+
+    def __init__(self, data: Data, group: Group) -> None:
+        self._data, self._limit, self._turn, self._turns = data, data.limit, group.rank, group.size
+        if group.size > 1 and len(set(group.gather(_fingerprint(data)))) > 1:
+            self._turn, self._turns = 0, 1
+            self._limit = data.limit and len(range(group.rank, data.limit, group.size))
+
+    def __iter__(self) -> Iterator[Tensors]:
+        left = self._limit
+        with closing(self._data.batches()) as batches:
+            for index, batch in enumerate(batches):
+                if left is not None:
+                    batch = {name: tensor[:left] for name, tensor in batch.items()}
+                    left -= size_of(batch)
+                if index % self._turns == self._turn and size_of(batch):
+                    yield batch
+                if left == 0:
+                    return
+
+
+def _fingerprint(data: Data) -> bytes:
+    with closing(data.batches()) as batches:
+        return hashlib.sha256(b"".join(t.cpu().numpy().tobytes() for t in next(batches, {}).values())).digest()

@@ -1,0 +1,23 @@
+"""What the commands return. `--json` prints these fields."""
+
+from bnfold.reports.bench import BenchReport, Latency, Timing
+from bnfold.reports.fold import Action, Census, FoldReport, Outcome
+from bnfold.reports.pytorch import ExportReport, Movement, RecalibrationReport, Shape
+from bnfold.reports.verify import Comparison, Shapes, VerifyReport
+
+__all__ = [
+    "Action",
+    "BenchReport",
+    "Census",
+    "Comparison",
+    "ExportReport",
+    "FoldReport",
+    "Latency",
+    "Movement",
+    "Outcome",
+    "RecalibrationReport",
+    "Shape",
+    "Shapes",
+    "Timing",
+    "VerifyReport",
+]

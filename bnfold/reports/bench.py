@@ -1,0 +1,35 @@
+"""What `bench` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from bnfold.reports.verify import Shapes
+
+
+@dataclass(frozen=True)
+class Latency:
+    median_ms: float
+    p95_ms: float
+    runs_ms: tuple[float, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Two models timed side by side. `interval` is the 95% confidence interval of `speedup`."""
+
+    before: Latency
+    after: Latency
+    speedup: float
+    interval: tuple[float, float]
+    verdict: Literal["faster", "slower", "no measurable difference"]
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    optimiser_on: Timing
+    optimiser_off: Timing
+    provider: str
+    threads: int
+    input_shapes: Shapes

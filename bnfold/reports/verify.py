@@ -1,0 +1,56 @@
+"""What `verify` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bnfold.errors import CheckFailed, CouldNotVerify
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor in two models. The error is relative to the tensor's largest value."""
+
+    tensor: str
+    role: Literal["output", "head", "boundary"]
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    verdict: Literal["equivalent", "different", "could not verify"]
+    reason: str | None = None
+    worst: Comparison | None = None
+    first_mismatch: Comparison | None = None
+    passing_tolerance: float | None = None
+    tensors_compared: int = 0
+    input_shapes: tuple[Shapes, ...] = ()
+
+    @property
+    def equivalent(self) -> bool:
+        return self.verdict == "equivalent"
+
+    def __bool__(self) -> bool:
+        return self.equivalent
+
+    def require(self, report: object = None) -> None:
+        """Raise unless the models are equivalent. The error carries `report`, or else this one."""
+        if not self.equivalent:
+            raise self.failure(self if report is None else report)
+
+    def failure(self, report: object) -> CheckFailed | CouldNotVerify:
+        return (CheckFailed if self.verdict == "different" else CouldNotVerify)(
+            f"{self.verdict}: {self.reason}", report
+        )
+
+    @classmethod
+    def of(cls, failure: CheckFailed | CouldNotVerify) -> VerifyReport:
+        return cls("different" if isinstance(failure, CheckFailed) else "could not verify", str(failure))

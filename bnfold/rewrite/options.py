@@ -1,0 +1,21 @@
+"""What the user lets the rewrites do."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    merge: bool = True
+    shrink: bool = True
+    tidy: bool = True
+    adjacent_only: bool = False
+    float_only: bool = False
+    require_all: bool = False
+    as_conv: bool = False
+    opset: int | None = None
+    keep: tuple[str, ...] = ()
+
+    def keeping(self, name: str) -> list[str]:
+        """The patterns of `keep` that match a node's name, which may well hold brackets."""
+        return [pattern for pattern in self.keep if name == pattern or fnmatchcase(name, pattern)]

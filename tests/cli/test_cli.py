@@ -1,0 +1,131 @@
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from graphs import build, conv_bn, error, save
+
+from bnfold.cli import main
+from bnfold.commands.bench import summarise
+
+HOSTILE = "[bold]\x1b[2J\u202e$\\frac$\nx"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save(build(conv_bn), tmp_path / "model.onnx")
+
+
+@pytest.fixture
+def stuck(tmp_path):
+    return save(build(lambda g: g.bn(g.Tanh(g.image()), name=HOSTILE)), tmp_path / "stuck.onnx")
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr("bnfold.commands.bench._BLOCK_SECONDS", 0.01)
+
+
+def test_fold_then_verify(cli, model, tmp_path):
+    result = cli("fold", "model.onnx")
+    assert result.exit_code == 0 and "BatchNorms  1 -> 0" in result.stdout and result.stderr == ""
+    assert error(model, tmp_path / "model.folded.onnx") < 2e-5
+    assert "(tolerance 1.0e-04)" in cli("verify", "model.onnx", "model.folded.onnx").stdout
+
+
+def test_inspect_gives_the_account_of_fold_and_writes_nothing(cli, model, tmp_path):
+    inspected = cli("inspect", model, "--json").report
+    assert list(tmp_path.iterdir()) == [model]
+    assert inspected["batchnorms"] == [{"name": "bn", "action": "folded", "detail": "into Conv 'conv'"}]
+    assert inspected | {"output": "out.onnx"} == cli("fold", model, "-o", "out.onnx", "--no-verify", "--json").report
+    assert inspected["after"]["bytes"] == (tmp_path / "out.onnx").stat().st_size
+
+
+def test_exit_statuses_come_with_one_json_report(cli, model, stuck, tmp_path):
+    other = save(build(conv_bn, seed=1), tmp_path / "other.onnx")
+    double = save(build(conv_bn, dtype=np.float64), tmp_path / "double.onnx")
+    commands = [
+        (0, "verify", model, model),
+        (1, "verify", model, other),
+        (1, "fold", stuck, "--require-all"),
+        (2, "fold", "missing.onnx"),
+        (2, "fold", model, "--seed", "x"),
+        (2, "verify", model, model, "--tolerance", "nan"),
+        (2, "fold", model, "--custom-ops", "missing.so"),
+        (2, "bench", model, model, "--provider", "absent"),
+        (3, "fold", double),
+        (3, "verify", double, double),
+    ]
+    for status, *arguments in commands:
+        result = cli(*arguments, "--json")
+        assert result.exit_code == result.report["exit_status"] == status
+        assert bool(result.stderr) == bool(result.report["error"]) == bool(status)
+    assert not list(tmp_path.glob("*.folded.*"))
+
+
+def test_names_stay_text(cli, stuck):
+    assert cli("inspect", stuck, "--json").report["batchnorms"][0]["name"] == HOSTILE
+    assert r"[bold]\x1b[2J\u202e$\frac$\nx" in cli("inspect", stuck).stdout
+
+
+def test_a_terminal_gets_progress(model):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    done = subprocess.run(
+        [sys.executable, "-m", "bnfold", "fold", model], stdout=subprocess.PIPE, stderr=theirs, env=environment
+    )
+    assert done.returncode == 0 and b"\x1b" not in done.stdout
+    assert b"running" in os.read(ours, 2**16)
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_help_has_an_example(cli, name):
+    assert f"  bnfold {name} " in cli(name, "--help").stdout.partition("Example")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [(["--help"], {"numpy", "onnx", "rich"}), (["fold", "model.onnx"], {"torch", "matplotlib"})],
+)
+def test_commands_import_only_what_they_need(model, arguments, unwanted):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "bnfold", *arguments],
+        capture_output=True,
+        text=True,
+        cwd=model.parent,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "click" in imported and not imported & unwanted
+
+
+def test_bench_reports_both_settings_and_plots_any_name(cli, model, tmp_path, quick):
+    other = save(build(conv_bn), tmp_path / "_$\\frac$.onnx")
+    report = cli("bench", model, other, "--threads", 2, "--provider", "CPU", "--plot", "p.svg", "--json").report
+    assert (report["threads"], report["provider"]) == (2, "CPUExecutionProvider")
+    for timing in (report["optimiser_on"], report["optimiser_off"]):
+        assert 0 < timing["before"]["median_ms"] <= timing["before"]["p95_ms"]
+        assert timing["interval"][0] <= timing["speedup"] <= timing["interval"][1]
+    assert "_$\\frac$.onnx" in (tmp_path / "p.svg").read_text()
+    assert "Optimiser" in cli("fold", model, "--bench").stdout
+
+
+def timings(speedup, noise):
+    rng = np.random.default_rng(0)
+    return [np.exp(rng.normal(0, noise, (50, 2))) * [speedup, 1] for _ in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("speedup", "verdict"),
+    [(2, "faster"), (0.8, "slower"), (1, "no measurable difference"), (1.01, "no measurable difference")],
+)
+def test_verdicts_on_known_timings(speedup, verdict):
+    timing = summarise(timings(speedup, noise=0.05))
+    assert timing.verdict == verdict and timing.interval[0] < speedup < timing.interval[1]
+
+
+@pytest.mark.parametrize(("speedup", "minimum", "status"), [(0.99, 1.0, 0), (0.8, 1.0, 1), (2, 1.5, 0), (2, 3, 1)])
+def test_the_gate_trips_on_a_shortfall_and_not_on_noise(cli, model, monkeypatch, speedup, minimum, status):
+    monkeypatch.setattr("bnfold.commands.bench._time", lambda *_: summarise(timings(speedup, noise=0.05)))
+    assert cli("bench", model, model, "--min-speedup", minimum).exit_code == status
