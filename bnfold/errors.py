@@ -1,5 +1,12 @@
 """The ways in which a command fails, each with its exit status."""
 
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 class BnfoldError(Exception):
     """A failure with a message for the user. `report` holds what was found up to then, if anything."""
@@ -33,6 +40,25 @@ class InternalError(BnfoldError):
     """A fault in bnfold itself. Its `__cause__` is the exception that was not expected."""
 
     exit_status = 4
+
+
+def owns_its_faults(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make every failure of a public function a BnfoldError: whatever nobody foresaw is an InternalError."""
+
+    @functools.wraps(function)
+    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except BnfoldError:
+            raise
+        except MemoryError:
+            raise BadInput("out of memory") from None
+        except Exception as error:
+            if error.__traceback__ and not error.__traceback__.tb_next:
+                raise  # the function never started, as the caller's arguments do not fit it
+            raise InternalError(f"a fault in bnfold itself ({type(error).__name__}: {root_cause(error)})") from error
+
+    return guarded
 
 
 def root_cause(error: BaseException) -> str:

@@ -57,7 +57,7 @@ main.add_command(export)
 @options.output_option
 @click.option("--no-verify", "verify", flag_value=False, default=True, help="Write the result without checking it.")
 @options.rewrite_options
-@click.option("--require-all", is_flag=True, help="Exit with 1 if any BatchNorm stays.")
+@options.opset_option
 @click.option("--bench", is_flag=True, help="Also compare latency before and after.")
 @options.tolerance_option
 @options.input_options
@@ -76,6 +76,7 @@ def fold(model: Path, output: Path | None, **settings: Any) -> FoldReport:
 @main.command()
 @click.argument("model", type=FILE)
 @options.rewrite_options
+@options.opset_option
 @reporting(partial(render.show_fold, every_batchnorm=True))
 def inspect(model: Path, **settings: Any) -> FoldReport:
     """Say what fold would do with each BatchNorm, and write nothing.

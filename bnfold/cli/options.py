@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import click
 
 from bnfold.cli import render
-from bnfold.errors import BadInput, BnfoldError, root_cause
+from bnfold.errors import BnfoldError, InternalError, owns_its_faults
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -50,9 +51,18 @@ input_options = _stacked(
 )
 rewrite_options = _stacked(
     click.option("--no-merge", "merge", flag_value=False, default=True, help="Leave parallel branches apart."),
-    click.option("--adjacent-only", is_flag=True, help="Change no surviving tensor, for a model to be quantised."),
+    click.option("--no-shrink", "shrink", flag_value=False, default=True, help="Keep every layer's width and place."),
+    click.option("--no-tidy", "tidy", flag_value=False, default=True, help="Leave unrelated nodes as they are."),
+    click.option("--adjacent-only", is_flag=True, help="Change the values of no tensor that survives."),
     click.option("--keep", multiple=True, metavar="GLOB", help="Leave nodes with such a name alone. Repeatable."),
+    click.option("--float-only", is_flag=True, help="Also make the folds that would hurt int8 quantisation."),
+    click.option("--as-conv", is_flag=True, help="Write each BatchNorm that stays as a depthwise 1x1 Conv."),
+    click.option("--require-all", is_flag=True, help="Exit with 1 if any BatchNorm stays. Implies --float-only."),
+    click.option("--input-mean", metavar="M,M,M", help="Make the model subtract this from each input channel."),
+    click.option("--input-std", metavar="S,S,S", help="Make the model then divide each input channel by this."),
+    click.option("--reverse-channels", is_flag=True, help="Make the model take BGR for RGB, or RGB for BGR."),
 )
+opset_option = click.option("--opset", type=int, metavar="N", help="First convert the model to this later opset.")
 
 
 def reporting(show: Callable[[Any], None]) -> Decorator:
@@ -65,17 +75,18 @@ def reporting(show: Callable[[Any], None]) -> Decorator:
             failure = None
             try:
                 with render.progress(), _stdout_kept_clean():
-                    report = function(**arguments)
+                    report = owns_its_faults(function)(**arguments)
             except KeyboardInterrupt:
                 render.complain("interrupted")
                 sys.exit(_INTERRUPTED)
-            except Exception as error:
-                failure = error if isinstance(error, BnfoldError) else _unexpected(error)
-                report = failure.report
+            except BnfoldError as error:
+                failure, report = error, error.report
             if as_json:
                 render.show_json(report, failure)
             elif report is not None:
                 show(report)
+            if isinstance(failure, InternalError):
+                traceback.print_exception(failure.__cause__)
             if failure:
                 render.complain(str(failure))
                 sys.exit(failure.exit_status)
@@ -96,10 +107,3 @@ def _stdout_kept_clean() -> Iterator[None]:
     finally:
         os.dup2(saved, 1)
         os.close(saved)
-
-
-def _unexpected(error: Exception) -> BnfoldError:
-    """Python's own status for a crash is 1, which a pipeline would read as "the models differ"."""
-    if isinstance(error, MemoryError):
-        return BadInput("out of memory")
-    return BadInput(f"cannot process this input ({type(error).__name__}: {root_cause(error)})")

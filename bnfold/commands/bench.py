@@ -14,7 +14,7 @@ from bnfold.check.inputs import Feeder
 from bnfold.check.runtime import CPU, Feeds, Libraries, Runtime, Session, find_provider
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.commands.verify import input_differences
-from bnfold.errors import BadInput, CheckFailed
+from bnfold.errors import BadInput, CheckFailed, owns_its_faults
 from bnfold.files.load import Document, ModelFile, ModelLike, load
 from bnfold.graph.analysis import Analysis
 from bnfold.reports import BenchReport, Latency, Timing
@@ -31,6 +31,7 @@ _WARM_UP_RUNS = 2
 _NOISE = 1.02  # smaller differences do not repeat from one process to the next
 
 
+@owns_its_faults
 def bench(
     original: ModelLike,
     other: ModelLike,

@@ -11,7 +11,8 @@ from bnfold.check.runtime import Libraries, Runtime
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.commands.attempts import Checking, dry_run, rewrite
 from bnfold.commands.bench import measure
-from bnfold.errors import BadInput, CouldNotVerify
+from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
+from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelLike, load, reopen
 from bnfold.files.save import drafting
 from bnfold.reports import FoldReport
@@ -20,15 +21,27 @@ from bnfold.rewrite.options import Options
 _log = logging.getLogger("bnfold")
 
 
+PerChannel = str | float | Iterable[float] | None
+
+
+@owns_its_faults
 def fold(
     model: ModelLike,
     output: str | os.PathLike[str] | None = None,
     *,
     verify: bool = True,
     merge: bool = True,
+    shrink: bool = True,
+    tidy: bool = True,
     adjacent_only: bool = False,
     keep: str | Iterable[str] = (),
+    opset: int | None = None,
+    float_only: bool = False,
+    as_conv: bool = False,
     require_all: bool = False,
+    input_mean: PerChannel = None,
+    input_std: PerChannel = None,
+    reverse_channels: bool = False,
     bench: bool = False,
     tolerance: float | None = None,
     input_shapes: ShapesLike = (),
@@ -40,14 +53,21 @@ def fold(
 
     Raises a BnfoldError, and writes nothing, if the result is not verified or a gate fails.
     """
-    options = Options(merge=merge, adjacent_only=adjacent_only, keep=_patterns(keep), require_all=require_all)
+    options = Options(
+        merge=merge,
+        shrink=shrink,
+        tidy=tidy,
+        adjacent_only=adjacent_only,
+        keep=_patterns(keep),
+        opset=opset,
+        float_only=float_only,
+        as_conv=as_conv,
+        require_all=require_all,
+    )
     checking = Checking(tolerance, input_shapes, inputs, seed, runtime := Runtime(tuple(custom_ops)))
     document = _open(model)
     source, target = document.file, None if output is None else Path(output)
-    if target and target.resolve() in source.data_files:
-        raise BadInput(f"cannot write {target}: it holds the weights of {source.name}")
-    if target and isinstance(inputs, str | os.PathLike) and target.resolve() == Path(inputs).resolve():
-        raise BadInput(f"cannot write {target}: it holds the inputs")
+    refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
 
     with drafting(target) if target else nullcontext() as draft:
         try:
@@ -62,11 +82,36 @@ def fold(
     return replace(report, output=target, notes=report.notes + notes)
 
 
+@owns_its_faults
 def inspect(
-    model: ModelLike, *, merge: bool = True, adjacent_only: bool = False, keep: str | Iterable[str] = ()
+    model: ModelLike,
+    *,
+    merge: bool = True,
+    shrink: bool = True,
+    tidy: bool = True,
+    adjacent_only: bool = False,
+    keep: str | Iterable[str] = (),
+    opset: int | None = None,
+    float_only: bool = False,
+    as_conv: bool = False,
+    require_all: bool = False,
+    input_mean: PerChannel = None,
+    input_std: PerChannel = None,
+    reverse_channels: bool = False,
 ) -> FoldReport:
     """Say what `fold` would do, without running or writing anything."""
-    return dry_run(_open(model), Options(merge=merge, adjacent_only=adjacent_only, keep=_patterns(keep)))
+    options = Options(
+        merge=merge,
+        shrink=shrink,
+        tidy=tidy,
+        adjacent_only=adjacent_only,
+        keep=_patterns(keep),
+        opset=opset,
+        float_only=float_only,
+        as_conv=as_conv,
+        require_all=require_all,
+    )
+    return dry_run(_open(model), options)
 
 
 def _patterns(keep: str | Iterable[str]) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from bnfold import limits
 from bnfold.errors import BadInput, root_cause
 from bnfold.files.external import common_folder, external_tensors, find_data, relocate
 from bnfold.files.extras import forget_invented_notes, set_aside
+from bnfold.files.lookalikes import what_it_is
 from bnfold.files.structure import check_structure, graphs_of
 from bnfold.garbage import collector_paused
 
@@ -21,15 +22,6 @@ ModelLike = str | os.PathLike[str] | onnx.ModelProto
 
 # onnx-ir warns about what it repairs or skips. Whatever matters of that is checked here.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
-
-_CHECKPOINT = "a PyTorch checkpoint or another archive; convert it with `bnfold export` first"
-_LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
-    b"<": "a web page; download the raw file instead",
-    b"PK\x03\x04": _CHECKPOINT,
-    b"\x80": _CHECKPOINT,
-    b"\x1f\x8b": "a gzip archive; unpack it first",
-}
 
 
 @dataclass(frozen=True)
@@ -133,12 +125,4 @@ def _parse(file: ModelFile) -> onnx.ModelProto:
             return proto
     except DecodeError:
         pass
-    start = bytes(data[:256]).removeprefix(b"\xef\xbb\xbf").lstrip()
-    kinds = [kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)]
-    if data[8:10] == b'{"':  # safetensors
-        kinds = [_CHECKPOINT]
-    if not data:
-        kinds = ["empty"]
-    raise BadInput(
-        f"{file.name} is not an ONNX model: it is {kinds[0] if kinds else 'cut short, damaged or another format'}"
-    )
+    raise BadInput(f"{file.name} is not an ONNX model: it is {what_it_is(bytes(data[:256]))}")

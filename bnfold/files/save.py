@@ -2,19 +2,17 @@
 
 import filecmp
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from bnfold.errors import BadInput
+from bnfold.files.atomic import flush_before_replacing, real, scratch_beside
 from bnfold.files.encode import MOST_INLINE_BYTES, in_pieces, raw_data, weight_bytes
 from bnfold.files.load import ModelFile
 
@@ -63,12 +61,8 @@ class Draft:
         """Move the model into place. Returns notes on the data files that an earlier output has left."""
         model_path = self._scratch / self.target.name
         new_data = self._data if self._data and self._data.name == self._fresh_name else None
-        if self.target.exists():
-            # There is something to lose, so the new bytes reach the disk before the old ones go.
-            for path in filter(None, (new_data, model_path)):
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-                shutil.copymode(self.target, path)
+        for path in filter(None, (new_data, model_path)):
+            flush_before_replacing(path, self.target)
         try:
             if new_data:
                 new_data.replace(self.target.with_name(new_data.name))
@@ -99,11 +93,5 @@ def _move_weights_out(model: ir.Model, path: Path) -> None:
 @contextmanager
 def drafting(target: Path) -> Iterator[Draft]:
     """A draft in a scratch folder beside `target`, which is gone afterwards whatever happens."""
-    try:
-        if target.exists() and not target.is_file():
-            raise BadInput(f"cannot write {target}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".bnfold-", dir=target.parent) as scratch:
-            yield Draft(target, Path(scratch))
-    except OSError as error:
-        raise BadInput(f"cannot write {target}: {error.strerror or error}") from None
+    with scratch_beside(target) as scratch:
+        yield Draft(real(target), scratch)

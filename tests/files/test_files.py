@@ -147,11 +147,12 @@ def test_a_bad_file_gets_one_message(cli, tmp_path, cause, make):
 
 def test_paths_that_are_no_model(cli, tmp_path):
     save(build(conv_bn), tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz")
     assert "No such file" in cli("fold", "missing.onnx").stderr
     assert "is a folder" in cli("fold", ".").stderr
     assert "is a folder" in cli("fold", "m.onnx", "-o", ".").stderr
     assert "is a folder" in cli("fold", "m.onnx", "-o", "new/").stderr
-    assert "holds the inputs" in cli("fold", "m.onnx", "-o", "x.npz", "--inputs", "x.npz").stderr
+    assert "overwrite the input" in cli("fold", "m.onnx", "-o", "x.npz", "--inputs", "x.npz").stderr
     assert "cannot write" in cli("fold", "m.onnx", "-o", "m.onnx/inside.onnx").stderr
 
 
@@ -201,7 +202,7 @@ def test_external_data_in_a_function(tmp_path):
 def test_folding_in_place(tmp_path, external):
     assert not bnfold.fold(external, external).kept
     assert error(build(conv_bn), external) < 2e-5
-    with pytest.raises(bnfold.BadInput, match="holds the weights"):
+    with pytest.raises(bnfold.BadInput, match="overwrite the input"):
         bnfold.fold(external, tmp_path / "m.onnx.data")
 
 
