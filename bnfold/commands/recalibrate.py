@@ -8,12 +8,10 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import nn
 
-from bnfold.errors import BadInput
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
-from bnfold.pytorch.checkpoints.checkpoint import Checkpoint, CheckpointLike, ModelArguments, refuse_to_overwrite
+from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments, refuse_to_overwrite
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
-from bnfold.pytorch.recalibration.ranks import Share, joined
-from bnfold.pytorch.recalibration.statistics import Calibration
+from bnfold.pytorch.recalibration.settle import settle
 from bnfold.pytorch.user_code import blaming, hosting
 from bnfold.reports import RecalibrationReport
 
@@ -48,30 +46,6 @@ def recalibrate(
     if report.rank == 0:
         _save(loaded.module, Path(output))
     return replace(report, output=Path(output))
-
-
-def settle(checkpoint: Checkpoint, data: Data, device_name: str) -> RecalibrationReport:
-    """Recalibrate the checkpoint's module in place."""
-    if checkpoint.is_captured:
-        raise BadInput("a captured graph has no BatchNorm layers to recalibrate: add --model SPEC to take its weights")
-    # By default, convolutions on a GPU keep only 10 bits of each value.
-    with joined() as group, torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        with blaming(f"cannot use --device {device_name}"):
-            device = group.device(device_name)
-            checkpoint.module.to(device)
-        calibration = Calibration(checkpoint.module, Share(data, group), group, device)
-        calibration.settle()
-    checkpoint.module.cpu()
-    if not calibration.samples:
-        raise BadInput("the data has no samples")
-    return RecalibrationReport(
-        layers=tuple(layer.movement() for name, layer in calibration.layers.items() if name not in calibration.pending),
-        unused=tuple(name for name in calibration.layers if name in calibration.pending),
-        samples=calibration.samples,
-        passes=calibration.passes,
-        processes=group.size,
-        rank=group.rank,
-    )
 
 
 def _save(module: nn.Module, target: Path) -> None:
