@@ -53,6 +53,10 @@ class Feeder:
         ]
         self._seed = seed
 
+    def example(self, session: Session) -> Feeds:
+        """One sample that a model accepts."""
+        return self.first_working(session)[0][0]
+
     def first_working(self, session: Session) -> tuple[list[Feeds], list[dict[str, Any]]]:
         """Samples that a model accepts, as varied as it allows, and what it makes of them."""
         failures: list[RunFailed] = []

@@ -11,7 +11,7 @@ import onnx
 
 from bnfold import limits
 from bnfold.algebra.affine import Array
-from bnfold.errors import BadInput, CouldNotVerify, root_cause
+from bnfold.errors import BadInput, BnfoldError, CouldNotVerify, root_cause
 from bnfold.files.load import ModelFile
 
 Feeds = dict[str, Array]
@@ -33,7 +33,16 @@ class Runtime:
     threads: int = 0  # all cores
 
     def open(self, file: ModelFile, probes: Iterable[str] = ()) -> "Session":
-        """A session that gives the inner tensors `probes` as further outputs."""
+        extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in probes]))
+        options = self._options(file)
+        try:
+            return Session(file.name, self._start(b"".join([file.data, extra.SerializeToString()]), options))
+        except BnfoldError:
+            raise
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise CouldNotVerify(f"onnxruntime cannot load {file.name}: {_explain(error)}") from None
+
+    def _options(self, file: ModelFile) -> Any:
         import onnxruntime as ort  # not at the top, since `inspect` and `--no-verify` can do without it
 
         options = ort.SessionOptions()
@@ -48,30 +57,29 @@ class Runtime:
         for library in self.custom_ops:
             try:
                 options.register_custom_ops_library(os.path.abspath(library))  # noqa: PTH100
-            except Exception as error:  # onnxruntime's errors share no base class
+            except Exception as error:
                 raise BadInput(f"cannot load the custom operators in {library}: {_explain(error)}") from None
-        # Protobuf merges messages that follow one another, so the weights need not be parsed and written again.
-        extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in probes]))
-        try:
-            session = ort.InferenceSession(
-                b"".join([file.data, extra.SerializeToString()]), options, [self.provider], enable_fallback=0
-            )
-        except Exception as error:
-            raise CouldNotVerify(f"onnxruntime cannot load {file.name}: {_explain(error)}") from None
+        return options
+
+    def _start(self, data: bytes, options: Any) -> Any:
+        import onnxruntime as ort
+
+        session = ort.InferenceSession(data, options, [self.provider], enable_fallback=0)
         if session.get_providers()[0] != self.provider:
             raise BadInput(f"{self.provider} is installed, but could not start")
-        return Session(file.name, session, ort.RunOptions)
+        return session
 
 
 @dataclass(frozen=True)
 class Session:
     name: str
     native: Any
-    _run_options: Any
 
     def run(self, feeds: Feeds, names: Sequence[str] | None = None) -> dict[str, Any]:
+        from onnxruntime import RunOptions
+
         names = names or [output.name for output in self.native.get_outputs()]
-        options = self._run_options()
+        options = RunOptions()
         options.log_severity_level = _SILENT
         watchdog = Timer(limits.RUN_SECONDS, setattr, (options, "terminate", True))
         watchdog.daemon = True

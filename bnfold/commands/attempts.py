@@ -12,9 +12,9 @@ from bnfold.check.inputs import Feeder
 from bnfold.check.judge import Judge
 from bnfold.check.probes import Side
 from bnfold.check.runtime import Runtime
+from bnfold.check.tolerance import check_tolerance
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.commands.summary import summarise
-from bnfold.commands.verify import check_tolerance
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.encode import in_memory, in_pieces, length, weight_bytes
 from bnfold.files.load import Document, ModelFile, reopen

@@ -1,21 +1,18 @@
 """`bnfold verify`: whether two models compute the same."""
 
-import math
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.precision import PRECISIONS
-from bnfold.check.findings import compare, nudged
 from bnfold.check.inputs import Feeder
 from bnfold.check.judge import Judge
-from bnfold.check.probes import DEFAULT_TOLERANCE, Probe, Side
-from bnfold.check.runtime import Feeds, Libraries, RunFailed, Runtime
+from bnfold.check.probes import Side
+from bnfold.check.reference import check_against as check_against
+from bnfold.check.runtime import Libraries, Runtime
+from bnfold.check.tolerance import check_tolerance as check_tolerance
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
-from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
-from bnfold.files.load import ModelFile, ModelLike, load
+from bnfold.errors import CheckFailed, CouldNotVerify
+from bnfold.files.load import ModelLike, load
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs, overridable
 from bnfold.graph.nodes import computed_names
@@ -47,31 +44,6 @@ def verify(
         return findings.report(is_convincing=findings.is_informative and findings.follows_inputs)
     except (CheckFailed, CouldNotVerify) as failure:
         return VerifyReport.of(failure)
-
-
-def check_against(
-    file: ModelFile, samples: list[Feeds], expected: list[dict[str, Any]], tolerance: float | None = None
-) -> VerifyReport:
-    """Compare a model's outputs with what some other program computed."""
-    precisions = {name: PRECISIONS.get(np.asarray(array).dtype) for name, array in expected[0].items()}
-    defaults = {name: precision.tolerance if precision else DEFAULT_TOLERANCE for name, precision in precisions.items()}
-    tolerances = defaults if tolerance is None else dict.fromkeys(defaults, tolerance)
-    probes = [Probe(name, name, "output") for name in tolerances]
-    try:
-        session = Runtime().open(file)
-        got = [session.run(sample) for sample in samples]
-        findings = compare(probes, samples, expected, got, tolerances)
-        if findings.failures and tolerance is None:
-            moved = [session.run(sample) for sample in nudged(samples, max(defaults.values()))]
-            findings = findings.allowing_for(compare(probes, samples, got, moved, tolerances))
-    except CouldNotVerify as failure:
-        return VerifyReport("different" if isinstance(failure, RunFailed) else "could not verify", str(failure))
-    return findings.report(findings.is_informative)
-
-
-def check_tolerance(tolerance: float | None) -> None:
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise BadInput(f"the tolerance must be a finite number of 0 or more, not {tolerance}")
 
 
 def input_differences(first: ir.Graph, second: ir.Graph) -> Iterator[str]:
