@@ -2,6 +2,8 @@ import json
 
 import pytest
 from click.testing import CliRunner
+from graphs import build, conv_bn, save
+from programs import EXTERNAL
 
 from bnfold.cli import main
 
@@ -17,3 +19,13 @@ def cli(tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save(build(conv_bn), tmp_path / "model.onnx")
+
+
+@pytest.fixture
+def external(tmp_path):
+    return save(build(conv_bn), tmp_path / "m.onnx", **EXTERNAL)

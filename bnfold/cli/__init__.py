@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
-import signal
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,24 +11,14 @@ import click
 import bnfold
 from bnfold.cli import options, render
 from bnfold.cli.export import export
-from bnfold.cli.options import FILE, reporting
+from bnfold.cli.options import FILE
+from bnfold.cli.reporting import Program, reporting
 
 if TYPE_CHECKING:
-    from bnfold.reports import BenchReport, FoldReport, VerifyReport
+    from bnfold.reports import BatchReport, BenchReport, FoldReport, VerifyReport
 
 
-class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        as_json = "--json" in ctx.args
-        try:
-            return super().invoke(ctx)
-        except click.UsageError as error:
-            if as_json:
-                render.show_json(None, bnfold.BadInput(error.format_message()))
-            raise
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="bnfold")
 def main() -> None:
     """Fold BatchNorm and merge linear branches in ONNX models, verified with onnxruntime.
@@ -42,19 +29,17 @@ def main() -> None:
       bnfold fold model.onnx
       bnfold bench model.onnx model.folded.onnx
 
-    Exit status: 0 done, 1 the models differ or a gate failed, 2 bad usage or input, 3 could not verify.
+    Exit status: 0 done, 1 the models differ or a gate failed, 2 bad usage or input, 3 could not verify,
+    4 a fault in bnfold.
     """
-    # A pipeline stops a job with SIGTERM, which should clean up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    atexit.register(gc.freeze)  # a last collection over all that was imported would only delay the exit
 
 
 main.add_command(export)
 
 
 @main.command()
-@click.argument("model", type=FILE)
-@options.output_option
+@options.models_argument
+@click.option("-o", "--output", metavar="FILE|FOLDER/", help="Where to write.  [default: MODEL.folded.onnx]")
 @click.option("--no-verify", "verify", flag_value=False, default=True, help="Write the result without checking it.")
 @options.rewrite_options
 @options.opset_option
@@ -62,28 +47,31 @@ main.add_command(export)
 @options.tolerance_option
 @options.input_options
 @options.custom_ops_option
-@reporting(render.show_fold)
-def fold(model: Path, output: Path | None, **settings: Any) -> FoldReport:
-    """Fold, verify, and only then write MODEL.folded.onnx.
+@reporting(render.show_folds)
+def fold(model: Path | tuple[Path, ...], output: str | None, **settings: Any) -> FoldReport | BatchReport:
+    """Fold, verify, and only then write MODEL.folded.onnx. Takes several models too, or a folder of them.
 
     \b
-    Example:
+    Examples:
       bnfold fold model.onnx -o deploy/model.onnx --require-all
+      bnfold fold models/ -o folded/
     """
-    return bnfold.fold(model, output or model.parent / f"{model.stem}.folded.onnx", **settings)
+    from bnfold.commands.batch import folded_name
+
+    return bnfold.fold(model, folded_name if output is None else output, **settings)
 
 
 @main.command()
-@click.argument("model", type=FILE)
+@options.models_argument
 @options.rewrite_options
 @options.opset_option
-@reporting(partial(render.show_fold, every_batchnorm=True))
-def inspect(model: Path, **settings: Any) -> FoldReport:
-    """Say what fold would do with each BatchNorm, and write nothing.
+@reporting(partial(render.show_folds, in_full=True))
+def inspect(model: Path | tuple[Path, ...], **settings: Any) -> FoldReport | BatchReport:
+    """Say what fold would do with each BatchNorm, and write nothing. Takes several models too.
 
     \b
     Example:
-      bnfold inspect model.onnx --adjacent-only
+      bnfold inspect model.onnx --float-only
     """
     return bnfold.inspect(model, **settings)
 

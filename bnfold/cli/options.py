@@ -1,37 +1,36 @@
-"""Options that several commands share, and how a command's result reaches the user."""
+"""Options that several commands share."""
 
 import functools
 import os
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bnfold.cli import render
-from bnfold.errors import BnfoldError, InternalError, owns_its_faults
+from bnfold.cli.reporting import reporting as reporting
 
-Command = Callable[..., Any]
-Decorator = Callable[[Command], Command]
+Decorator = Callable[[Any], Any]
 
 FILE = click.Path(path_type=Path)
-_INTERRUPTED = 130
 
 
 def _stacked(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
-def _output_file(text: str) -> Path:
-    if str(text).endswith(("/", os.sep)):
-        raise ValueError(f"{text} is a folder; name the file to write")
-    return Path(text)
+def _output_file(_context: click.Context, _option: click.Parameter, text: str | None) -> Path | None:
+    if text and text.endswith(("/", os.sep)):
+        raise click.BadParameter(f"{text} is a folder; name the file to write")
+    return None if text is None else Path(text)
 
 
-output_option = click.option("-o", "--output", type=_output_file, metavar="FILE", help="Where to write the model.")
+def _one_or_more(_context: click.Context, _option: click.Parameter, paths: tuple[Path, ...]) -> object:
+    return paths[0] if len(paths) == 1 else paths
+
+
+models_argument = click.argument("model", nargs=-1, required=True, type=FILE, callback=_one_or_more)
+output_option = click.option("-o", "--output", callback=_output_file, metavar="FILE", help="Where to write the model.")
 tolerance_option = click.option(
     "--tolerance", type=float, help="Largest error relative to a tensor's size.  [default: 1e-4 for float32]"
 )
@@ -63,47 +62,3 @@ rewrite_options = _stacked(
     click.option("--reverse-channels", is_flag=True, help="Make the model take BGR for RGB, or RGB for BGR."),
 )
 opset_option = click.option("--opset", type=int, metavar="N", help="First convert the model to this later opset.")
-
-
-def reporting(show: Callable[[Any], None]) -> Decorator:
-    """Make a command of a function that returns a report, or raises a BnfoldError."""
-
-    def decorate(function: Command) -> Command:
-        @click.option("--json", "as_json", is_flag=True, help="Print one JSON report, and nothing else, on stdout.")
-        @functools.wraps(function)
-        def command(as_json: bool, **arguments: Any) -> None:
-            failure = None
-            try:
-                with render.progress(), _stdout_kept_clean():
-                    report = owns_its_faults(function)(**arguments)
-            except KeyboardInterrupt:
-                render.complain("interrupted")
-                sys.exit(_INTERRUPTED)
-            except BnfoldError as error:
-                failure, report = error, error.report
-            if as_json:
-                render.show_json(report, failure)
-            elif report is not None:
-                show(report)
-            if isinstance(failure, InternalError):
-                traceback.print_exception(failure.__cause__)
-            if failure:
-                render.complain(str(failure))
-                sys.exit(failure.exit_status)
-
-        return command
-
-    return decorate
-
-
-@contextmanager
-def _stdout_kept_clean() -> Iterator[None]:
-    """What a user's model prints goes to stderr, from Python, from C or from a child process."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

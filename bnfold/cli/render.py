@@ -1,77 +1,18 @@
-"""Reports as text and as JSON."""
+"""Reports as text."""
 
 from __future__ import annotations
 
-import dataclasses
-import json
-import logging
-import math
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-import click
-
-from bnfold.errors import BnfoldError
-from bnfold.text import printable
-
-if TYPE_CHECKING:
-    from bnfold.reports import BenchReport, FoldReport, Shapes, VerifyReport
-
-_STYLES: dict[str, dict[str, Any]] = {"bold": {"bold": True}, "dim": {"dim": True}}
+from bnfold.cli.terminal import complain
+from bnfold.cli.terminal import say as say
+from bnfold.reports import BatchReport, BenchReport, FoldReport, Shapes, VerifyReport
 
 
-def say(text: str, style: str = "", err: bool = False) -> None:
-    """Print one line. `style` is "bold", "dim" or a colour, and shows only on a terminal."""
-    encoding = (sys.stderr if err else sys.stdout).encoding
-    line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
-    click.secho(
-        line, err=err, **{key: on for word in style.split() for key, on in _STYLES.get(word, {"fg": word}).items()}
-    )
-
-
-def complain(message: str) -> None:
-    say(f"bnfold: {' '.join(message.splitlines())}", "red", err=True)
-
-
-@contextmanager
-def progress() -> Iterator[None]:
-    """Show the latest step beside a spinner, on a terminal only."""
-    if not sys.stderr.isatty():
-        yield
+def show_folds(report: FoldReport | BatchReport, in_full: bool = False) -> None:
+    if isinstance(report, FoldReport):
+        show_fold(report, in_full)
         return
-    from rich.console import Console
-    from rich.text import Text
-
-    class Spinner(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            status.update(Text(printable(record.getMessage())))
-
-    logger, handler = logging.getLogger("bnfold"), Spinner()
-    with Console(file=sys.stderr).status("starting") as status:
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-        logger.addHandler(handler)
-        try:
-            yield
-        finally:
-            logger.removeHandler(handler)
-
-
-def show_json(report: object, failure: BnfoldError | None) -> None:
-    status = {"exit_status": failure.exit_status if failure else 0, "error": failure and str(failure)}
-    click.echo(json.dumps(status | (_plain(report) or {}), indent=2, allow_nan=False, default=str))
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr}
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    for entry in report.models:
+        complain(entry.error) if entry.error else say(str(entry.source))
 
 
 def show_fold(report: FoldReport, every_batchnorm: bool = False) -> None:

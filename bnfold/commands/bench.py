@@ -15,6 +15,7 @@ from bnfold.check.runtime import CPU, Feeds, Libraries, Runtime, Session, find_p
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.commands.verify import input_differences
 from bnfold.errors import BadInput, CheckFailed, owns_its_faults
+from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelFile, ModelLike, load
 from bnfold.graph.analysis import Analysis
 from bnfold.reports import BenchReport, Latency, Timing
@@ -56,6 +57,7 @@ def bench(
         plotting.check_format(Path(plot))
     runtime = Runtime(tuple(custom_ops), provider=find_provider(provider), threads=threads)
     first, second = load(original), load(other)
+    refuse_to_overwrite(plot, original, other, *first.file.data_files, *second.file.data_files, inputs, *custom_ops)
     if reason := next(input_differences(first.model.graph, second.model.graph), None):
         raise CheckFailed(reason)
     Analysis(second.model)  # refuses a model that is past the limits

@@ -1,21 +1,22 @@
 """`bnfold fold` and `bnfold inspect`: rewrite, verify, and only then deliver."""
 
 import logging
-import os
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, overload
 
 from bnfold.check.runtime import Libraries, Runtime
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.commands.attempts import Checking, dry_run, rewrite
+from bnfold.commands.batch import Models, Output, PathLike, for_each
 from bnfold.commands.bench import measure
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelLike, load, reopen
 from bnfold.files.save import drafting
-from bnfold.reports import FoldReport
+from bnfold.reports import BatchReport, FoldReport
 from bnfold.rewrite.options import Options
 
 _log = logging.getLogger("bnfold")
@@ -24,10 +25,14 @@ _log = logging.getLogger("bnfold")
 PerChannel = str | float | Iterable[float] | None
 
 
-@owns_its_faults
+@overload
+def fold(model: ModelLike, output: Output = None, **options: Any) -> FoldReport: ...
+@overload
+def fold(model: Iterable[PathLike], output: Output = None, **options: Any) -> BatchReport: ...
+@owns_its_faults  # type: ignore[misc]
 def fold(
-    model: ModelLike,
-    output: str | os.PathLike[str] | None = None,
+    model: Models,
+    output: Output = None,
     *,
     verify: bool = True,
     merge: bool = True,
@@ -48,8 +53,8 @@ def fold(
     inputs: ArraysLike = None,
     seed: int = 0,
     custom_ops: Libraries = (),
-) -> FoldReport:
-    """Fold a model into the file `output`, or else into the report's `model`.
+) -> FoldReport | BatchReport:
+    """Fold a model into the file `output`, or else into the report's `model`. A list or a folder gives a BatchReport.
 
     Raises a BnfoldError, and writes nothing, if the result is not verified or a gate fails.
     """
@@ -65,26 +70,33 @@ def fold(
         require_all=require_all,
     )
     checking = Checking(tolerance, input_shapes, inputs, seed, runtime := Runtime(tuple(custom_ops)))
-    document = _open(model)
-    source, target = document.file, None if output is None else Path(output)
-    refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
 
-    with drafting(target) if target else nullcontext() as draft:
-        try:
-            report, file = rewrite(document, options, draft, checking if verify else None)
-        except CouldNotVerify as failure:
-            raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
-        if bench:
-            report = replace(
-                report, bench=measure(reopen(source), file, replace(runtime, threads=1), input_shapes, inputs, seed)
-            )
-        notes = draft.publish() if draft else ()
-    return replace(report, output=target, notes=report.notes + notes)
+    def fold_one(model: ModelLike, target: Path | None) -> FoldReport:
+        document = _open(model)
+        source = document.file
+        refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
+        with drafting(target) if target else nullcontext() as draft:
+            try:
+                report, file = rewrite(document, options, draft, checking if verify else None)
+            except CouldNotVerify as failure:
+                raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
+            if bench:
+                report = replace(
+                    report, bench=measure(reopen(source), file, replace(runtime, threads=1), input_shapes, inputs, seed)
+                )
+            notes = draft.publish() if draft else ()
+        return replace(report, output=target, notes=report.notes + notes)
+
+    return for_each(model, output, fold_one)
 
 
-@owns_its_faults
+@overload
+def inspect(model: ModelLike, **options: Any) -> FoldReport: ...
+@overload
+def inspect(model: Iterable[PathLike], **options: Any) -> BatchReport: ...
+@owns_its_faults  # type: ignore[misc]
 def inspect(
-    model: ModelLike,
+    model: Models,
     *,
     merge: bool = True,
     shrink: bool = True,
@@ -98,7 +110,7 @@ def inspect(
     input_mean: PerChannel = None,
     input_std: PerChannel = None,
     reverse_channels: bool = False,
-) -> FoldReport:
+) -> FoldReport | BatchReport:
     """Say what `fold` would do, without running or writing anything."""
     options = Options(
         merge=merge,
@@ -111,7 +123,7 @@ def inspect(
         as_conv=as_conv,
         require_all=require_all,
     )
-    return dry_run(_open(model), options)
+    return for_each(model, None, lambda each, _: dry_run(_open(each), options))
 
 
 def _patterns(keep: str | Iterable[str]) -> tuple[str, ...]:

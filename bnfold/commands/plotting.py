@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bnfold.errors import BadInput
+from bnfold.files.atomic import replacing
 from bnfold.reports import BenchReport
 from bnfold.text import printable
 
@@ -37,9 +38,5 @@ def draw(report: BenchReport, names: tuple[str, str], path: Path) -> None:
         )
         for text in axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False).get_texts():
             text.set_parse_math(False)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings(action="ignore"):  # about letters that the font lacks
-            figure.savefig(path, dpi=120)
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    with replacing(path) as file, warnings.catch_warnings(action="ignore"):  # about letters that the font lacks
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)

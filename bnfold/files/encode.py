@@ -13,7 +13,6 @@ from bnfold.files.structure import graphs_of
 
 Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which may not be computed yet
 
-MOST_INLINE_BYTES = limits.PROTOBUF_BYTES - 2**25  # leaves room for the nodes
 _SMALLEST_PIECE = 2**14
 
 
@@ -22,9 +21,13 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor and tensor.dtype != ir.DataType.STRING)
 
 
+def fits_in_one_file(model: ir.Model) -> bool:
+    return weight_bytes(model) <= limits.PROTOBUF_BYTES * 63 / 64  # the rest is room for the nodes
+
+
 def in_memory(model: ir.Model, extras: onnx.ModelProto) -> onnx.ModelProto:
     """The model with all its weights inside."""
-    if weight_bytes(model) > MOST_INLINE_BYTES:
+    if not fits_in_one_file(model):
         raise BadInput("the model is over 2 GiB, so it cannot be returned in memory: give an output path")
     return _to_proto(ir.external_data.load_to_model(model), extras)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from bnfold.files.atomic import real
 from bnfold.files.structure import Body
 
 
@@ -23,7 +24,7 @@ def find_data(tensor: onnx.TensorProto, model: Path) -> Path:
     assert isinstance(stored, ir.ExternalTensor)
     # A model hub's cache links both the model and its data into one folder of blobs.
     homes = (model.parent.resolve(), model.resolve().parent)
-    paths = [Path(os.path.realpath(home / stored.location)) for home in homes]
+    paths = [real(home / stored.location) for home in homes]
     path = next(filter(Path.exists, paths), paths[0])
     if not any(path.is_relative_to(home) for home in homes):
         raise ValueError(f"its external data '{stored.location}' lies outside the model's folder")

@@ -1,8 +1,9 @@
-"""Writing a model so that a failure at any point leaves every existing file whole."""
+"""Writing a model, and the file of weights that a large one has beside it."""
 
 import filecmp
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count, takewhile
@@ -12,8 +13,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from bnfold.errors import BadInput
 from bnfold.files.atomic import flush_before_replacing, real, scratch_beside
-from bnfold.files.encode import MOST_INLINE_BYTES, in_pieces, raw_data, weight_bytes
+from bnfold.files.encode import fits_in_one_file, in_pieces, raw_data
 from bnfold.files.load import ModelFile
 
 _SMALLEST_EXTERNAL_BYTES = 1024
@@ -26,52 +28,70 @@ class Draft:
     """
 
     def __init__(self, target: Path, scratch: Path) -> None:
-        self.target, self._scratch = target, scratch
-        self._earlier_data = list(takewhile(os.path.lexists, map(self._data_file, count())))
-        self._fresh_name = self._data_file(len(self._earlier_data)).name
+        self.target, self._real = target, real(target)
+        self._model = scratch / self._real.name
         self._data: Path | None = None
-
-    def _data_file(self, number: int) -> Path:
-        return self.target.with_name(f"{self.target.name}{f'.{number}' if number else ''}.data")
+        # Runtimes look for weights beside the path that they are given, so a link in another folder needs a copy.
+        self._folders = list(dict.fromkeys([real(target.parent), self._real.parent]))
 
     def write(self, model: ir.Model, extras: onnx.ModelProto | None = None, external: bool = False) -> ModelFile:
         """Write the model, as one file unless `external` is set or its weights need more."""
         if self._data:
             self._data.unlink()
-        self._data = self._write_data(model) if external or weight_bytes(model) > MOST_INLINE_BYTES else None
-        pieces, path = in_pieces(model, extras, self._data and Path(self._data.name)), self._scratch / self.target.name
-        with path.open("wb") as file:
+        self._data = None if fits_in_one_file(model) and not external else self._write_data(model)
+        pieces = in_pieces(model, extras, self._data and Path(self._data.name))
+        with self._model.open("wb") as file:
             file.writelines(piece if isinstance(piece, bytes) else raw_data(piece) for piece in pieces)
-        return ModelFile(str(self.target), path, frozenset([self._data.resolve()] if self._data else []))
-
-    def _write_data(self, model: ir.Model) -> Path | None:
-        """A second run gives the same weights, and then goes on using the file that holds them."""
-        _move_weights_out(model, path := self._scratch / self._fresh_name)
-        if not path.exists():
-            return None
-        filecmp.clear_cache()
-        same = (
-            old
-            for old in self._earlier_data
-            if old.is_file() and not old.is_symlink() and filecmp.cmp(old, path, shallow=False)
-        )
-        return path.rename(self._scratch / next(same, path).name)
+        return ModelFile(str(self.target), self._model, frozenset([self._data] if self._data else []))
 
     def publish(self) -> tuple[str, ...]:
         """Move the model into place. Returns notes on the data files that an earlier output has left."""
-        model_path = self._scratch / self.target.name
-        new_data = self._data if self._data and self._data.name == self._fresh_name else None
-        for path in filter(None, (new_data, model_path)):
-            flush_before_replacing(path, self.target)
+        flush_before_replacing(self._model, self._real)
+        created: list[Path] = []
         try:
-            if new_data:
-                new_data.replace(self.target.with_name(new_data.name))
-            model_path.replace(self.target)
+            if self._data:
+                self._publish_data(self._data, created)
+            self._model.replace(self._real)
         finally:
-            if new_data and model_path.exists() and not new_data.exists():
-                self.target.with_name(new_data.name).unlink()
-        unused = [path for path in self._earlier_data if not self._data or path.name != self._data.name]
+            if self._model.exists():
+                for path in created:
+                    path.unlink()
+        earlier = takewhile(os.path.lexists, map(self._real.with_name, self._data_names()))
+        unused = [path for path in earlier if not self._data or path.name != self._data.name]
         return tuple(f"this model does not use {path}; delete it if no copy of an earlier one does" for path in unused)
+
+    def _data_names(self) -> Iterator[str]:
+        return (f"{self._real.name}{f'.{number}' if number else ''}.data" for number in count())
+
+    def _write_data(self, model: ir.Model) -> Path | None:
+        """Takes the first name that is free or holds these very weights, so that a second run adds no file."""
+        data = self._model.with_name(self._first_name(lambda path: not os.path.lexists(path)))
+        _move_weights_out(model, data)
+        if not data.exists():
+            return None
+        filecmp.clear_cache()
+        name = self._first_name(lambda path: not os.path.lexists(path) or _is_copy(path, data))
+        return data.rename(data.with_name(name))
+
+    def _first_name(self, suits: Callable[[Path], bool]) -> str:
+        return next(name for name in self._data_names() if all(suits(folder / name) for folder in self._folders))
+
+    def _publish_data(self, data: Path, created: list[Path]) -> None:
+        for path in (folder / data.name for folder in self._folders):
+            if _is_copy(path, data):
+                continue
+            try:
+                path.touch(exist_ok=False)  # of two runs, only one can create it
+            except FileExistsError:
+                raise BadInput(f"cannot write {self.target}: another run has written {path} meanwhile") from None
+            created.append(path)
+            place = shutil.move if path.parent == self._real.parent else shutil.copyfile
+            place(data, path)
+            flush_before_replacing(path, self._real)
+
+
+def _is_copy(path: Path, original: Path) -> bool:
+    return path.is_file() and not path.is_symlink() and filecmp.cmp(path, original, shallow=False)
 
 
 class _CheckedTensor(ir.LazyTensor):
@@ -94,4 +114,4 @@ def _move_weights_out(model: ir.Model, path: Path) -> None:
 def drafting(target: Path) -> Iterator[Draft]:
     """A draft in a scratch folder beside `target`, which is gone afterwards whatever happens."""
     with scratch_beside(target) as scratch:
-        yield Draft(real(target), scratch)
+        yield Draft(target, scratch)

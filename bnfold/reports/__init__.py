@@ -1,5 +1,6 @@
 """What the commands return. `--json` prints these fields."""
 
+from bnfold.reports.batch import BatchEntry, BatchReport
 from bnfold.reports.bench import BenchReport, Latency, Timing
 from bnfold.reports.fold import Action, Census, FoldReport, Outcome
 from bnfold.reports.pytorch import ExportReport, Movement, RecalibrationReport, Shape
@@ -7,6 +8,8 @@ from bnfold.reports.verify import Comparison, Shapes, VerifyReport
 
 __all__ = [
     "Action",
+    "BatchEntry",
+    "BatchReport",
     "BenchReport",
     "Census",
     "Comparison",

@@ -14,11 +14,6 @@ HOSTILE = "[bold]\x1b[2J\u202e$\\frac$\nx"
 
 
 @pytest.fixture
-def model(tmp_path):
-    return save(build(conv_bn), tmp_path / "model.onnx")
-
-
-@pytest.fixture
 def stuck(tmp_path):
     return save(build(lambda g: g.bn(g.Tanh(g.image()), name=HOSTILE)), tmp_path / "stuck.onnx")
 

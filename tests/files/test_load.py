@@ -1,11 +1,8 @@
-"""Nothing is lost in reading or writing, and bad files are refused by name."""
+"""Nothing is lost in reading, and bad files are refused by name."""
 
 import io
 import os
 import resource
-import shutil
-import signal
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -15,22 +12,9 @@ import onnx
 import pytest
 from graphs import Builder, build, conv_bn, error, left, save
 from onnx import helper, numpy_helper
+from programs import EXTERNAL, command, contents
 
 import bnfold
-
-EXTERNAL = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
-
-
-def contents(folder):
-    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
-
-
-def command(*arguments, prelude="", **settings):
-    """The command line in a process of its own."""
-    script = f"{prelude}\nfrom bnfold.cli import main\nmain()"
-    return subprocess.run(
-        [sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True, **settings
-    )
 
 
 def test_all_that_the_fold_does_not_need_is_kept():
@@ -149,9 +133,11 @@ def test_paths_that_are_no_model(cli, tmp_path):
     save(build(conv_bn), tmp_path / "m.onnx")
     np.savez(tmp_path / "x.npz")
     assert "No such file" in cli("fold", "missing.onnx").stderr
-    assert "is a folder" in cli("fold", ".").stderr
-    assert "is a folder" in cli("fold", "m.onnx", "-o", ".").stderr
-    assert "is a folder" in cli("fold", "m.onnx", "-o", "new/").stderr
+    assert "is a folder" in cli("verify", ".", "m.onnx").stderr
+    assert "is a folder" in cli("export", "m.pt", "-o", "new/").stderr
+    assert "no regular file" in cli("fold", "m.onnx", "-o", os.devnull).stderr
+    (tmp_path / "loop.onnx").symlink_to("loop.onnx")
+    assert "symbolic links" in cli("fold", "m.onnx", "-o", "loop.onnx").stderr
     assert "overwrite the input" in cli("fold", "m.onnx", "-o", "x.npz", "--inputs", "x.npz").stderr
     assert "cannot write" in cli("fold", "m.onnx", "-o", "m.onnx/inside.onnx").stderr
 
@@ -162,48 +148,6 @@ def test_limits_hold_under_a_cap_on_memory(tmp_path):
         "fold", source, timeout=60, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
     )
     assert result.returncode == 2 and "the limit is" in result.stderr
-
-
-@pytest.fixture
-def external(tmp_path):
-    return save(build(conv_bn), tmp_path / "m.onnx", **EXTERNAL)
-
-
-def test_external_data_stays_external_and_a_second_run_adds_no_file(tmp_path, external):
-    before, target = contents(tmp_path), tmp_path / "out" / "folded.onnx"
-    for _ in range(2):
-        assert not bnfold.fold(external, target).notes
-        assert set(contents(target.parent)) == {"folded.onnx", "folded.onnx.data"}
-        assert error(external, target) < 2e-5
-    assert contents(tmp_path) == before | {"out": False}
-    assert error(external, bnfold.fold(external).model) < 2e-5
-
-
-def test_a_copy_of_an_earlier_output_keeps_its_weights(tmp_path, external):
-    target = tmp_path / "folded.onnx"
-    bnfold.fold(external, target)
-    backup = shutil.copy(target, tmp_path / "backup.onnx")
-    retrained = save(build(conv_bn, seed=1), tmp_path / "new.onnx", **EXTERNAL | {"location": "new.bin"})
-    (note,) = bnfold.fold(retrained, target).notes
-    assert "folded.onnx.data" in note
-    assert error(external, backup) < 2e-5 and error(retrained, target) < 2e-5
-
-
-def test_external_data_in_a_function(tmp_path):
-    g = Builder()
-    table = helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(np.ones((8, 6, 6, 6), np.float32)))
-    body = [table, helper.make_node("Concat", ["a", "c"], ["b"], axis=0)]
-    g.functions.append(helper.make_function("local", "F", ["a"], ["b"], body, [helper.make_opsetid("", g.opset)]))
-    model = g.model(g.F(conv_bn(g), domain="local"))
-    bnfold.fold(save(model, tmp_path / "m.onnx", convert_attribute=True, **EXTERNAL), tmp_path / "out" / "m.onnx")
-    assert error(model, tmp_path / "out" / "m.onnx") < 2e-5
-
-
-def test_folding_in_place(tmp_path, external):
-    assert not bnfold.fold(external, external).kept
-    assert error(build(conv_bn), external) < 2e-5
-    with pytest.raises(bnfold.BadInput, match="overwrite the input"):
-        bnfold.fold(external, tmp_path / "m.onnx.data")
 
 
 @pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
@@ -238,31 +182,6 @@ def test_external_data_outside_the_folder(tmp_path, external, location, monkeypa
     Path("m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(bnfold.BadInput, match="outside the model's folder"):
         bnfold.fold("m.onnx")
-
-
-def test_a_full_disk_loses_nothing(tmp_path, external):
-    bnfold.fold(external, tmp_path / "m.folded.onnx")
-    before = contents(tmp_path)
-    result = command("fold", external, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)))
-    assert result.returncode == 2 and "cannot write" in result.stderr
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_being_stopped_between_the_renames_loses_nothing(tmp_path, external, stop):
-    target = tmp_path / "m.folded.onnx"
-    bnfold.fold(save(build(conv_bn, seed=1), tmp_path / "earlier.onnx", **EXTERNAL | {"location": "e.bin"}), target)
-    before = contents(tmp_path)
-    at_last_rename = "event == 'os.rename' and str(args[1]).endswith('.onnx')"
-    hook = f"lambda event, args: {at_last_rename} and signal.raise_signal({int(stop)})"
-    result = command(
-        "fold",
-        external,
-        prelude=f"import signal, sys\nsignal.signal(2, signal.default_int_handler)\nsys.addaudithook({hook})",
-    )
-    assert result.returncode in (130, -signal.SIGKILL) and "Traceback" not in result.stderr
-    assert before.items() <= contents(tmp_path).items()
-    assert stop == signal.SIGKILL or before == contents(tmp_path)
 
 
 def test_more_external_tensors_than_open_files(tmp_path):

@@ -1,0 +1,102 @@
+"""How a command ends: with its report as text or JSON, and with an exit status that tells what it did."""
+
+import atexit
+import dataclasses
+import functools
+import gc
+import json
+import math
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from bnfold.cli import terminal
+from bnfold.errors import BadInput, BnfoldError, owns_its_faults
+
+Command = Callable[..., Any]
+
+_STOPS = [stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")]
+
+
+class _Interrupted(BnfoldError):
+    exit_status = 130
+
+
+class Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        terminal.fill_closed_streams()
+        atexit.register(gc.freeze)  # a last collection over all that was imported would only delay the exit
+        for stop in _STOPS:
+            if signal.getsignal(stop) != signal.SIG_IGN:  # nohup has asked for that
+                signal.signal(stop, signal.default_int_handler)  # so as to clean up, as on Ctrl-C
+        as_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if as_json:
+                with suppress(BadInput), terminal.printing():
+                    _show_json(None, BadInput(error.format_message()))
+            raise
+
+
+def reporting(show: Callable[[Any], None]) -> Callable[[Command], Command]:
+    """Make a command of a function that returns a report, or raises a BnfoldError."""
+
+    def decorate(function: Command) -> Command:
+        @click.option("--json", "as_json", is_flag=True, help="Print one JSON report, and nothing else, on stdout.")
+        @functools.wraps(function)
+        def command(as_json: bool, **arguments: Any) -> None:
+            @terminal.progress()
+            @terminal.stdout_kept_clean()
+            def work() -> object:
+                return function(**arguments)
+
+            @terminal.printing()
+            def tell() -> None:
+                if as_json:
+                    _show_json(report, failure)
+                elif report is not None:
+                    show(report)
+
+            report, failure = _outcome(work)
+            _, lost = _outcome(tell)
+            if lost:
+                terminal.complain(lost)
+            if failure:
+                terminal.complain(failure)
+                sys.exit(failure.exit_status)
+            if lost and "output" not in arguments:  # a model that is written stands, with or without a report
+                sys.exit(lost.exit_status)
+
+        return command
+
+    return decorate
+
+
+def _outcome(step: Callable[[], object]) -> tuple[object, BnfoldError | None]:
+    """Left to Python or click, any failure would exit with 1, which a pipeline reads as "the models differ"."""
+    try:
+        return owns_its_faults(step)(), None
+    except BnfoldError as failure:
+        return failure.report, failure
+    except KeyboardInterrupt:
+        return None, _Interrupted("interrupted")
+
+
+def _show_json(report: object, failure: BnfoldError | None) -> None:
+    status = {"exit_status": failure.exit_status if failure else 0, "error": failure and str(failure)}
+    click.echo(json.dumps(status | (_plain(report) or {}), indent=2, allow_nan=False, default=str))
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
