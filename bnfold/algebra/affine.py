@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.dims import Shape, fixed, product, ratio
 
 Array = NDArray[Any]
@@ -79,19 +79,6 @@ class Affine:
         """The map for a selection of the tensor."""
         return self.rearranged(lambda part: part.take(indices, axis) if part.shape[axis] > 1 else part, rank)
 
-    def spread(self, indices: Array, axis: int, length: int, rank: int) -> Affine:
-        """The map for a whole axis that does this to `indices`, and nothing to the rest."""
-        if length > _LARGEST_MAP:
-            raise Blocked("has an axis that is too long to follow")
-
-        def place(part: Array, neutral: float) -> Array:
-            part = np.moveaxis(np.array(part, ndmin=rank), axis, 0)
-            whole = np.full((length, *part.shape[1:]), neutral)
-            whole[indices] = part
-            return np.moveaxis(whole, 0, axis)
-
-        return Affine(place(self.scale, 1.0), place(self.shift, 0.0))
-
     def reshaped(self, old: Shape, new: Shape) -> Affine:
         return self.rearranged(lambda part: _reshape(part, old, new), len(old))
 
@@ -102,18 +89,19 @@ def along(axis: int, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> Affine:
     return Affine(np.reshape(scale, shape), np.reshape(shift, shape))
 
 
-def joined(maps: Sequence[Affine], lengths: Sequence[int], axis: int, rank: int) -> Affine:
-    """The map for a concatenation."""
+def joined(maps: Mapping[Sequence[int], Affine], length: int, axis: int, rank: int) -> Affine:
+    """The map for a whole axis that applies each of `maps` to its positions, and leaves the rest alone."""
+    if length > _LARGEST_MAP:
+        raise Blocked("has an axis that is too long to follow", Cause.NO_GAIN)
 
-    def join(parts: list[Array]) -> Array:
+    def join(parts: list[Array], neutral: float) -> Array:
         parts = [np.array(part, ndmin=rank).swapaxes(0, axis) for part in parts]
-        rest = np.broadcast_shapes(*(part.shape[1:] for part in parts))
-        pieces = [np.broadcast_to(part, (length, *rest)) for part, length in zip(parts, lengths, strict=True)]
-        return np.concatenate(pieces).swapaxes(0, axis)
+        whole = np.full((length, *np.broadcast_shapes(*(part.shape[1:] for part in parts))), neutral)
+        for positions, part in zip(maps, parts, strict=True):
+            whole[np.array(positions, int)] = part
+        return whole.swapaxes(0, axis)
 
-    if sum(lengths) > _LARGEST_MAP:
-        raise Blocked("has an axis that is too long to follow")
-    return Affine(join([m.scale for m in maps]), join([m.shift for m in maps]))
+    return Affine(join([m.scale for m in maps.values()], 1.0), join([m.shift for m in maps.values()], 0.0))
 
 
 def _compact(values: ArrayLike) -> Array:
@@ -145,7 +133,7 @@ def _reshape(part: Array, old: Shape, new: Shape) -> Array:
         if copies and repeats and isinstance(repeats, int) and ratio(copies, repeats) and size <= _LARGEST_MAP:
             pattern = np.broadcast_to(part.reshape(part.shape[first:last]), block or ()).repeat(repeats)
             return np.tile(pattern, size // pattern.size).reshape(run + (1,) * (len(new) - stop))
-    raise Blocked("mixes the channels with an axis of open size")
+    raise Blocked("mixes the channels with an axis of open size", Cause.OPEN)
 
 
 IDENTITY = Affine()

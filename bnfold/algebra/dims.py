@@ -47,7 +47,7 @@ def ratio(top: Dim, bottom: Dim) -> Dim | None:
     return None if -left else _join(top_factor // bottom_factor, tuple(left.elements()))
 
 
-def fixed(shape: Iterable[Dim] | None) -> tuple[int, ...] | None:
+def fixed(shape: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
     """The shape, if none of it is open."""
     if shape is None:
         return None

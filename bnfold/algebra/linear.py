@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from bnfold.algebra.affine import Affine, Array
 from bnfold.algebra.blocked import Blocked
-from bnfold.algebra.window import Taps, Window
+from bnfold.algebra.window import Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,68 +78,16 @@ class Linear:
     def before(self, step: Affine) -> Linear:
         """A map, followed by this layer."""
         scale, shift = step.channels(self.axis, self.inputs)
-        return replace(self, in_scale=self.in_scale * scale, bias=self.bias + self._response(shift))
+        return replace(self, in_scale=self.in_scale * scale, bias=self.bias + self.response(shift))
 
-    def _response(self, level: Array) -> Array | float:
+    def response(self, level: Array) -> Array | float:
         """What the weights make of an input that is constant in each channel."""
         if not level.any():
             return 0.0
         if self.window.transposed:
-            raise Blocked("reaches each output with other taps, so a shift would not become a bias")
+            raise Blocked("adds up more inputs at some positions than at others, so a shift would not become a bias")
         if self.window.is_padded:
             raise Blocked("pads its input with zeros, so a shift would be wrong at the border")
         level = np.broadcast_to(level * self.in_scale, self.inputs).reshape(self.groups, -1)
         weights = self.weights.read().reshape(*self.weights.shape[:3], -1)
         return np.asarray(self.out_scale * np.einsum("goik,gi->go", weights, level).ravel())
-
-    def then(self, second: Linear) -> Linear:
-        """Two layers in a row, as one."""
-        window = self.window.then(second.window)
-        if window is None or self.outputs != second.inputs:
-            raise Blocked("does not combine with the layer before it")
-        groups = math.gcd(self.groups, second.groups)
-
-        def read() -> Array:
-            # One of the two kernels has a single tap, and broadcasts.
-            return np.asarray(
-                np.einsum("gom...,gmi...->goi...", second.exact(groups), self.exact(groups), optimize=True)
-            )
-
-        shape = (groups, second.outputs // groups, self.inputs // groups, *window.kernel)
-        return Linear(Weights(read, shape), window, second.bias + second._response(self.bias))
-
-    def exact(self, groups: int) -> Array:
-        """The weights in float64, spread block-diagonally over `groups`, which divides their own number."""
-        weights = np.asarray(self.weights.read() * self.factor())
-        if groups == self.groups:
-            return weights
-        blocks, (_, outputs, inputs, *kernel) = self.groups // groups, weights.shape
-        spread = np.zeros((groups, blocks, outputs, blocks, inputs, *kernel))
-        diagonal = np.arange(blocks)
-        spread[:, diagonal, :, diagonal] = weights.reshape(groups, blocks, outputs, inputs, *kernel).swapaxes(0, 1)
-        return spread.reshape(groups, blocks * outputs, blocks * inputs, *kernel)
-
-
-def averaging(channels: int, window: Window) -> Linear:
-    """An average pool as a layer."""
-    weights = np.broadcast_to(1 / math.prod(window.kernel), (channels, 1, 1, *window.kernel))
-    return Linear(Weights.of(weights), window, np.zeros(channels))
-
-
-def identity(channels: int, spatial_rank: int) -> Linear:
-    return averaging(channels, Window((Taps(),) * spatial_rank))
-
-
-def total(layers: Sequence[Linear], window: Window) -> Linear:
-    """The sum of layers on one input, in a window that includes all of theirs."""
-    groups = math.gcd(*(layer.groups for layer in layers))
-    shape = (groups, layers[0].outputs // groups, layers[0].inputs // groups, *window.kernel)
-
-    def read() -> Array:
-        weights = np.zeros(shape)
-        for layer in layers:
-            place = (taps.within(wide) for taps, wide in zip(layer.window.axes, window.axes, strict=True))
-            weights[:, :, :, *place] += layer.exact(groups)
-        return weights
-
-    return Linear(Weights(read, shape), window, np.sum([layer.bias for layer in layers], axis=0))

@@ -47,7 +47,7 @@ class Norm:
         variance = np.where(usable, self.variance / scale**2, self.variance)
         return replace(self, map=step.then(self.map), mean=mean, variance=variance)
 
-    def parameters(self, dtype: np.dtype[np.generic]) -> tuple[Array, Array, Array, Array]:
+    def arrays(self, dtype: np.dtype[np.generic]) -> tuple[Array, Array, Array, Array]:
         """Gamma, beta, mean and variance, the first two making up for the rounding of the statistics."""
         mean, variance = (values.astype(dtype).astype(np.float64) for values in (self.mean, self.variance))
         scale, shift = self.map.channels(self.axis, mean.size)

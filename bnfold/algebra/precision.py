@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bnfold.algebra.affine import Affine, Array
-from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear
 
 
@@ -43,27 +43,34 @@ class Precision:
     def _check(self, largest: float, loss: float, size: float) -> None:
         limits = np.finfo(self.dtype)
         if not largest <= float(limits.max):
-            raise Blocked(f"would get weights that overflow {self.dtype}")
+            raise Blocked(f"would get weights that overflow {self.dtype}", Cause.PRECISION)
         if size and loss > size * float(limits.eps):
-            raise Blocked(f"would get weights that underflow {self.dtype}")
+            raise Blocked(f"would get weights that underflow {self.dtype}", Cause.PRECISION)
 
     def check_gain(self, step: Affine) -> None:
         if (gain := np.abs(step.scale).max()) > self.gain:
-            raise Blocked(f"would give values {gain:.3g} times as large, too much for {self.dtype}")
+            raise Blocked(f"would give values {gain:.3g} times as large, too much for {self.dtype}", Cause.PRECISION)
 
     def check_cancellation(self, ratio: float) -> None:
         """Make sure that terms `ratio` times as large as their sum leave it within half the tolerance."""
         if ratio * float(np.finfo(self.dtype).eps) > self.tolerance / 2:
-            raise Blocked(f"would have to cancel a mean {ratio:.3g} times its result, too much for {self.dtype}")
+            raise Blocked(
+                f"would have to cancel a mean {ratio:.3g} times its result, too much for {self.dtype}", Cause.PRECISION
+            )
 
     def check_inverse(self, step: Affine, size: float) -> None:
         """Make sure that a tensor of about `size` can be had back from what the map makes of it."""
         scale = np.abs(step.scale)
         if scale.min() * self.gain < 1 or scale.max() > self.gain:
             extreme = scale.min() if scale.min() * self.gain < 1 else scale.max()
-            raise Blocked(f"would have to undo a scale of {extreme:.3g}, which is not safe in {self.dtype}")
+            raise Blocked(
+                f"would have to undo a scale of {extreme:.3g}, which is not safe in {self.dtype}", Cause.PRECISION
+            )
         if (offset := (np.abs(step.shift) / scale).max()) > self.offset * size:
-            raise Blocked(f"would have to undo a shift of {offset:.3g}, which loses too many digits in {self.dtype}")
+            raise Blocked(
+                f"would have to undo a shift of {offset:.3g}, which loses too many digits in {self.dtype}",
+                Cause.PRECISION,
+            )
 
 
 def _precision(kind: type[np.floating[Any]], **bounds: float) -> tuple[np.dtype[Any], Precision]:

@@ -61,17 +61,26 @@ class Taps(NamedTuple):
         return slice(start, start + (self.number - 1) * step + 1, step)
 
 
+class Transposition(NamedTuple):
+    """The further settings of a transposed convolution."""
+
+    auto_pad: str
+    output_padding: tuple[int, ...] | None
+    output_shape: tuple[int, ...] | None
+
+
 @dataclass(frozen=True)
 class Window:
-    """The taps on every spatial axis; a dense layer has none.
-
-    `special` holds settings that taps cannot express: SAME padding of an open size, or all those of a
-    transposed convolution. Such a window combines only with an equal one.
-    """
+    """The taps on every spatial axis; a dense layer has none."""
 
     axes: tuple[Taps, ...] = ()
-    special: str = ""
-    transposed: bool = False
+    auto_pad: str | None = None  # SAME padding whose amount depends on an open size
+    transposed: Transposition | None = None
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether the taps say everything. A window of which that is not so combines only with an equal one."""
+        return not (self.auto_pad or self.transposed)
 
     @property
     def kernel(self) -> tuple[int, ...]:
@@ -84,7 +93,7 @@ class Window:
 
     @property
     def is_padded(self) -> bool:
-        return bool(self.special) or any(self.pads)
+        return not self.is_explicit or any(self.pads)
 
     @property
     def is_pointwise(self) -> bool:
@@ -97,14 +106,14 @@ class Window:
     def union(self, other: Window, sizes: tuple[Dim, ...]) -> Window | None:
         if self == other:
             return self
-        if self.special or other.special or len(self.axes) != len(other.axes):
+        if not (self.is_explicit and other.is_explicit) or len(self.axes) != len(other.axes):
             return None
         axes = [a.union(b, size) for a, b, size in zip(self.axes, other.axes, sizes, strict=True)]
         return Window(tuple(filter(None, axes))) if all(axes) else None
 
     def then(self, after: Window) -> Window | None:
         """The window of two layers in a row, where one of them reads single positions."""
-        if self.special or after.special or len(self.axes) != len(after.axes):
+        if not (self.is_explicit and after.is_explicit) or len(self.axes) != len(after.axes):
             return None
         if self.is_pointwise:
             return after.padded(tuple(t.before for t in self.axes), tuple(t.after for t in self.axes))

@@ -1,9 +1,10 @@
 """What is known about every tensor without running the model: its type, its shape and perhaps its value."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import onnx_ir as ir
@@ -25,7 +26,7 @@ from bnfold.graph.nodes import (
     roots,
     subgraphs,
 )
-from bnfold.graph.shapes import Info, Invalid, common, declared, demanded, inference, rank_only
+from bnfold.graph.shapes import Info, Invalid, common, declared, demanded, inference, rank_only, with_symbols_of
 
 _SMALL = 64  # elements; enough for any shape
 _LARGEST_KEPT = 4096  # elements; larger tensors are read anew each time, so that they do not pile up
@@ -36,9 +37,9 @@ _UNKNOWN = Info()
 
 
 class Analysis:
-    """One pass in graph order. The file's own notes on inner shapes go stale, so they are a last resort."""
+    """One pass in graph order. `assumed` gives other shapes to some of the model's inputs."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, assumed: Mapping[ir.Value, Shape] = {}) -> None:
         imports = [root.opset_imports for root in roots(model)]
         self.opset = next((i[domain] for i in imports for domain in ("", "ai.onnx") if domain in i), 0)
         self.invalid: dict[ir.Node, str] = {}
@@ -47,7 +48,8 @@ class Analysis:
         self._recipes: dict[ir.Value, Callable[[], Array]] = {}
         self._recipe_lengths: dict[ir.Value, int] = {}
         self._open_sizes: dict[ir.Value, Array] = {}
-        self._main, self._computed_bytes = model.graph, 0
+        self._concat_bounds: dict[ir.Node, tuple[int, ...] | None] = {}
+        self._main, self._assumed, self._computed_bytes = model.graph, assumed, 0
         self._infer = inference(self.opset)
         with np.errstate(all="ignore"):
             for root in roots(model):
@@ -69,10 +71,13 @@ class Analysis:
     def constant(self, value: ir.Value | None) -> Array | None:
         return self._recipes[value]() if value in self._recipes and value else None
 
-    def add(self, value: ir.Value, info: Info, recipe: Callable[[], Array] | None = None) -> None:
-        self._info[value] = info
-        if recipe:
-            self._recipes[value] = recipe
+    def concat_bounds(self, node: ir.Node) -> tuple[int, ...] | None:
+        """Where each input of a Concat starts, and where the last ends. Kept, as a wide one is asked for each input."""
+        if node not in self._concat_bounds:
+            shapes = [value and self.shape(value) for value in node.inputs]
+            lengths = fixed(shape[attribute(node, "axis")] if shape else None for shape in shapes)
+            self._concat_bounds[node] = lengths and tuple(accumulate(lengths, initial=0))
+        return self._concat_bounds[node]
 
     def largest_bytes(self) -> float:
         """The size of the largest tensor, with every open size taken as 1."""
@@ -83,18 +88,21 @@ class Analysis:
     def _learn_graph(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
-                self._learn_stored(value, value.const_value)
+                self.learn_stored(value, value.const_value)
         for node in graph:
             if op(node) == "Constant" and node.outputs and (tensor := stored_in(node)) is not None:
-                self._learn_stored(node.outputs[0], tensor)
+                self.learn_stored(node.outputs[0], tensor)
         for value in graph.inputs:
             note = declared(value) if graph is self._main else rank_only(declared(value))
-            self._info[value] = self._as_readers_expect(value, note)
+            self._info[value] = self._as_readers_expect(value, Info(note.dtype, self._assumed.get(value, note.shape)))
         for node in graph:
             if node.outputs and node.outputs[0] not in self._info:
                 self.learn(node)
 
-    def _learn_stored(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    def learn_stored(
+        self, value: ir.Value, tensor: ir.TensorProtocol, exact: Callable[[], Array] | None = None
+    ) -> None:
+        """`exact` gives the numbers from before they were rounded, if they are known."""
         shape = tuple(tensor.shape.numpy())
         self.has_external_data |= isinstance(tensor, ir.ExternalTensor)
         kept: list[Array] = []
@@ -108,7 +116,29 @@ class Analysis:
                 kept.append(array)
             return array
 
-        self.add(value, Info(tensor.dtype, shape), read)
+        self._info[value], self._recipes[value] = Info(tensor.dtype, shape), exact or read
+
+    def inherit(self, new: ir.Value, old: ir.Value) -> None:
+        """A new tensor that equals an old one has the same open sizes."""
+        self._info[new] = self.info(old)
+
+    def implies_the_same(self, node: ir.Node, old: ir.Value, new: ir.Value) -> bool:
+        """Whether all that is known of a node's outputs still holds when it reads `new` in place of `old`."""
+        computes_constant = any(value in self._recipes or value in self._open_sizes for value in node.outputs)
+        return self.info(old) == self.info(new) and self._shape_data(node, new) is None and not computes_constant
+
+    def relearn(self, node: ir.Node) -> list[ir.Value]:
+        """Work out an edited node's outputs again. Returns those of which something else is known now."""
+        old = [(self.info(v), self._recipes.pop(v, None), self._open_sizes.pop(v, None)) for v in node.outputs]
+        self.invalid.pop(node, None)
+        self._concat_bounds.pop(node, None)
+        self.learn(node)
+        changed = []
+        for value, (info, recipe, sizes) in zip(node.outputs, old, strict=True):
+            self._info[value] = with_symbols_of(info, self._info[value])
+            if self._info[value] != info or recipe or sizes is not None or value in self._recipes:
+                changed.append(value)
+        return changed
 
     def learn(self, node: ir.Node) -> None:
         """Work out a node's outputs from its inputs."""
@@ -128,9 +158,13 @@ class Analysis:
             outputs[0] = inputs[0]
         if op(node) == "If" and all(len(graph.outputs) == len(outputs) for graph in inner):
             outputs = [common([self.info(graph.outputs[index]) for graph in inner]) for index in range(len(outputs))]
+        # The file's notes go stale when an input is opened up, so they count only where nothing else could.
+        is_opaque = (not op(node) or op(node) in ("Loop", "Scan")) and all(
+            i is None or i.shape is not None for i in inputs
+        )
         for value, info in zip(node.outputs, outputs, strict=True):
             if info.shape is None:
-                note = rank_only(declared(value))
+                note = rank_only(declared(value)) if is_opaque else Info(declared(value).dtype)
                 info = Info(info.dtype or note.dtype, note.shape)
             self._info[value] = (
                 info if info.shape and fixed(info.shape[1:]) is not None else self._as_readers_expect(value, info)

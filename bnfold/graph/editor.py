@@ -1,119 +1,119 @@
-"""Edits that keep a graph valid, and keep the rule that one name always means one value."""
+"""Small edits that keep a graph valid, its names truthful and its analysis up to date."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from heapq import heappop, heappush
+from typing import Any
 
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import name_of, op, operand, roots, subgraphs
-from bnfold.graph.shapes import Info
+from bnfold.graph.names import Names
+from bnfold.graph.nodes import name_of, op, operand, subgraphs
+from bnfold.graph.origins import Origins
 
 
 class Editor:
-    def __init__(self, model: ir.Model, analysis: Analysis) -> None:
-        self.model, self.analysis = model, analysis
-        # A node's place in the original order. A node that is new or moved takes that of the one it replaces.
-        self.position: dict[ir.Node, int] = {}
-        self.original_name: dict[ir.Node, str] = {}
-        self._root: dict[ir.Graph | None, ir.Graph] = {}
-        self._invented: set[str | None] = set()
-        self._suffixes: Counter[str] = Counter()
-        self._deepest: dict[str | None, int] = {}  # for each name, the innermost level that defines it
-        self._depth: dict[ir.Graph | None, int] = {}
-        for root in roots(model):
-            self._survey(root, root, 0)
-
-    def _survey(self, graph: ir.Graph, root: ir.Graph, depth: int) -> None:
-        self._root[graph], self._depth[graph] = root, depth
-        names = [*graph.initializers, *(value.name for value in graph.inputs)]
-        for node in graph:
-            for inner in subgraphs(node):
-                self._survey(inner, root, depth + 1)
-            self.position[node] = len(self.position)
-            self.original_name[node] = name_of(node)
-            names += (value.name for value in node.outputs)
-        self._deepest.update({name: max(depth, self._deepest.get(name, 0)) for name in names})
-
-    def describe(self, node: ir.Node) -> str:
-        """A node as the user knows it from the original file."""
-        return f"{node.op_type} '{self.original_name.get(node) or name_of(node)}'"
-
-    def fresh_name(self, stem: str) -> str:
-        name = stem
-        while name in self._deepest:
-            self._suffixes[stem] += 1
-            name = f"{stem}_{self._suffixes[stem]}"
-        self._deepest[name] = 0
-        self._invented.add(name)
-        return name
+    def __init__(self, model: ir.Model, analysis: Analysis, origins: Origins) -> None:
+        self.analysis, self.origins = analysis, origins
+        self._main, self._names = model.graph, Names(model)
+        self._stale: dict[ir.Node, None] = {}  # nodes whose outputs may have other shapes now
+        self._unread: list[ir.Value | None] = []  # values that may no longer be needed
 
     def rename(self, value: ir.Value) -> None:
         """Give up the name of a tensor whose numbers have changed."""
-        if value.name not in self._invented:
-            value.name = self.fresh_name(f"{value.name}_folded")
+        if value.name not in self._names.invented:
+            value.name = self._names.fresh(f"{value.name}_folded")
 
     def add_node(
         self, at: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], like: ir.Node | None = None
     ) -> ir.Node:
-        """A new node just before `at`, with the attributes of `like`."""
-        name = self.fresh_name(f"{at.outputs[0].name}_{op_type.lower()}")
-        node = ir.Node("", op_type, inputs, like.attributes if like else (), outputs=[ir.Value(name=name)], name="")
+        """A new node just before `at`. It takes the name of `like`, and its attributes if it is of the same type."""
+        name = self._names.fresh(f"{at.outputs[0].name}_{op_type.lower()}")
+        attributes = like.attributes.values() if like and like.op_type == op_type else ()
+        node = ir.Node("", op_type, inputs, attributes, outputs=[ir.Value(name=name)], name="")
+        if like:
+            node.name, like.name, node.doc_string = like.name, "", like.doc_string  # no two nodes may share a name
+            node.metadata_props.update(like.metadata_props)
         at.prepend(node)
-        self.position[node] = self.position[at]
-        self.analysis.learn(node)
+        self.origins.insert(node, at, like)
+        self._stale[node] = None
         return node
 
-    def move(self, node: ir.Node, before: ir.Node) -> None:
-        before.prepend(node)
-        self.position[node] = self.position[before]
+    def set_attributes(self, node: ir.Node, attributes: Mapping[str, Any]) -> None:
+        """None removes an attribute."""
+        for name, value in attributes.items():
+            if value is not None:
+                node.attributes.add(ir.convenience.convert_attribute(name, value))
+                self._stale[node] = None
+            elif node.attributes.pop(name, None):
+                self._stale[node] = None
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         if index >= len(node.inputs):
             node.resize_inputs(index + 1)
         old = node.inputs[index]
         node.replace_input_with(index, value)
-        self.prune([old])
+        if not (old and value and self.analysis.implies_the_same(node, old, value)):
+            self._stale[node] = None
+        self._unread.append(old)
 
     def set_array(self, node: ir.Node, index: int, exact: Array, precision: Precision) -> None:
         """Make an input a new constant. Later edits start from the exact numbers, so they are rounded only once."""
         self.set_constant(node, index, ir.Tensor(precision.rounded(exact)), lambda: exact)
 
-    def set_constant(self, node: ir.Node, index: int, tensor: ir.TensorProtocol, read: Callable[[], Array]) -> None:
+    def set_constant(
+        self, node: ir.Node, index: int, tensor: ir.TensorProtocol, read: Callable[[], Array] | None = None
+    ) -> None:
         old = operand(node, index) if self.analysis.is_constant(operand(node, index)) else None
-        reusable = old and old.name in self._invented and len(old.uses()) == 1
+        is_reusable = old and old.name in self._names.invented and len(old.uses()) == 1 and old.is_initializer()
         stem = f"{old.name}_folded" if old else f"{name_of(node)}_{index}"
-        value = ir.Value(name=old.name if old and reusable else self.fresh_name(stem))
+        value = ir.Value(name=old.name if old and is_reusable else self._names.fresh(stem))
+        self.analysis.learn_stored(value, tensor, read)
         self.set_input(node, index, value)
-        self.analysis.add(value, Info(tensor.dtype, tuple(tensor.shape.numpy())), read)
-        if (root := self._root[node.graph]) is self.model.graph:
+        if old and is_reusable:
+            del self._main.initializers[old.name or ""]
+        self._store(value, tensor, node)
+
+    def add_constant(self, old: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
+        """A stored tensor, within reach of all that reads a computed one."""
+        value, node = ir.Value(name=self._names.fresh(f"{old.name}_constant")), old.producer()
+        assert node is not None
+        self.analysis.learn_stored(value, tensor)
+        self._store(value, tensor, node)
+        return value
+
+    def _store(self, value: ir.Value, tensor: ir.TensorProtocol, before: ir.Node) -> None:
+        if self._names.root_of(before) is self._main:
             value.const_value = tensor
-            root.register_initializer(value)
+            self._main.register_initializer(value)
         else:  # a function has no initializers
             constant = ir.Node("", "Constant", [], [ir.AttrTensor("value", tensor)], outputs=[value], name="")
-            node.prepend(constant)
-            self.position[constant] = self.position[node]
+            before.prepend(constant)
+            self.origins.insert(constant, before)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Let `new`, which holds the same numbers, stand in for `old`, and remove what only served `old`."""
-        node = old.producer()
-        assert node is not None
-        # Defined any earlier, the name could clash with a subgraph's own.
-        is_free = self._deepest.get(old.name, 0) <= self._depth[old.graph]
-        can_be_renamed = is_free and new.producer() is not None and new.graph is old.graph and not new.is_graph_output()
+        """Let `new`, which holds the same numbers, stand in for `old`."""
+        is_computed = new.producer() is not None and new.graph is old.graph and not new.is_graph_output()
+        can_be_renamed = is_computed and self._names.can_move(old)
         if old.is_graph_output() and not can_be_renamed:
+            node = old.producer()
+            assert node is not None
             new, can_be_renamed = self.add_node(node, "Identity", [new]).outputs[0], True
-        if old.is_graph_output() or (can_be_renamed and new.name in self._invented):
+        if old.is_graph_output() or (can_be_renamed and new.name in self._names.invented):
             new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
             new.metadata_props.update(old.metadata_props)
+        if new.producer() in self._stale:
+            self.analysis.inherit(new, old)
+        elif self.analysis.is_constant(new) and not self.analysis.is_constant(old):
+            self._stale.update(dict.fromkeys(old.consumers()))
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        self.prune([old])
+        self._unread.append(old)
 
-    def prune(self, values: Iterable[ir.Value | None]) -> None:
-        """Remove these values if nothing needs them, and then whatever only they needed."""
-        waiting = list(values)
+    def prune(self) -> list[ir.Node]:
+        """Remove what the edits so far have left unread, and then whatever only that needed. Returns the nodes."""
+        waiting, removed = self._unread, []
         while waiting:
             value = waiting.pop()
             if value is None or (graph := value.graph) is None or _is_needed(value):
@@ -124,6 +124,19 @@ class Editor:
                 waiting += node.inputs
                 node.resize_inputs(0)
                 graph.remove(node)
+                removed.append(node)
+        return removed
+
+    def refresh(self) -> None:
+        """Bring shapes up to date, from the edited nodes on for as far as they change."""
+        waiting = sorted((self.origins[node].place, node) for node in self._stale)
+        while waiting:
+            _, node = heappop(waiting)
+            for value in self.analysis.relearn(node) if node.graph is not None else ():
+                for reader in set(value.consumers()) - self._stale.keys():
+                    self._stale[reader] = None
+                    heappush(waiting, (self.origins[reader].place, reader))
+        self._stale.clear()
 
 
 def _is_idle(node: ir.Node) -> bool:

@@ -40,6 +40,17 @@ def rank_only(note: Info) -> Info:
     return Info(note.dtype, note.shape and tuple(unknown() for _ in note.shape))
 
 
+def with_symbols_of(old: Info, new: Info) -> Info:
+    """Edits never change an open size, so it keeps the symbol by which other tensors know it."""
+    if old.shape is None or new.shape is None or len(old.shape) != len(new.shape):
+        return new
+    pairs = zip(old.shape, new.shape, strict=True)
+    return Info(
+        new.dtype,
+        tuple(a if isinstance(a, Open) and isinstance(b, Open) and a.factor == b.factor else b for a, b in pairs),
+    )
+
+
 def common(infos: list[Info]) -> Info:
     """What holds for whichever of some tensors is chosen."""
     shapes = [info.shape for info in infos if info.shape is not None]

@@ -7,28 +7,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from bnfold.reports.bench import BenchReport
-from bnfold.reports.verify import VerifyReport
+from bnfold.reports.verify import Shapes, VerifyReport
 
 if TYPE_CHECKING:
     import onnx
 
-Action = Literal["folded", "merged", "kept"]
+Action = Literal["folded", "merged", "converted", "kept"]
 
 
 @dataclass(frozen=True)
 class Census:
+    """`multiplications` are those of the layers for one sample, or None if the size of one cannot be worked out."""
+
     batchnorms: int
     nodes: int
     bytes: int
+    multiplications: int | None = None
+    parameters: int = 0
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one BatchNorm: where it went, or why it stays."""
+    """What became of one node: where it went, or why it stays. Many that stay share a `cause` and its `advice`."""
 
     name: str
     action: Action
     detail: str
+    cause: str | None = None
+    advice: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,15 @@ class FoldReport:
     before: Census
     after: Census
     batchnorms: tuple[Outcome, ...]
-    constants_folded: int
-    layers_merged: int
-    nodes_tidied: int
-    notes: tuple[str, ...]
+    constants_folded: int = 0
+    layers_merged: int = 0
+    nodes_tidied: int = 0
+    channels_removed: int = 0
+    layers_joined: int = 0
+    layers_reordered: int = 0
+    unmerged: tuple[Outcome, ...] = ()  # sums whose parallel branches stay apart
+    counted_at: Shapes = field(default_factory=dict)  # the sizes assumed for the multiplications, where they are open
+    notes: tuple[str, ...] = ()
     verification: VerifyReport | None = None
     bench: BenchReport | None = None
     output: Path | None = None
@@ -48,3 +59,7 @@ class FoldReport:
     @property
     def kept(self) -> tuple[Outcome, ...]:
         return tuple(outcome for outcome in self.batchnorms if outcome.action == "kept")
+
+    @property
+    def missed_by_require_all(self) -> tuple[Outcome, ...]:
+        return self.kept

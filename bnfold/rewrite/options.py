@@ -16,6 +16,11 @@ class Options:
     opset: int | None = None
     keep: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        implied = dict.fromkeys(("merge", "shrink", "tidy"), False) if self.adjacent_only else {}
+        for name, value in implied.items():
+            object.__setattr__(self, name, value)
+
     def keeping(self, name: str) -> list[str]:
         """The patterns of `keep` that match a node's name, which may well hold brackets."""
         return [pattern for pattern in self.keep if name == pattern or fnmatchcase(name, pattern)]

@@ -6,7 +6,7 @@ from graphs import BN, error, operators
 from random_graphs import random_model
 
 import bnfold
-from bnfold.rewrite.rules import RULES
+from bnfold.rewrite.passes.fold_maps.rules import RULES
 
 SEEDS = range(400)
 

@@ -101,7 +101,7 @@ def test_folds(remains, recipe):
 
 STAYS = {
     "Conv 'x' pads its input": lambda g: g.conv(stranded(g), auto_pad="SAME_LOWER", name="x"),
-    "ConvTranspose 'x' reaches each output": lambda g: g.ConvTranspose(stranded(g), g.normal(6, 6, 2, 2), name="x"),
+    "ConvTranspose 'x' adds up more inputs at some positions": lambda g: g.ConvTranspose(stranded(g), g.normal(6, 6, 2, 2), name="x"),
     "MaxPool 'x' cannot pass a negative": lambda g: g.bn(
         g.MaxPool(g.conv(g.image()), kernel_shape=[2, 2], name="x"), gamma=MIXED
     ),

@@ -6,11 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.blocked import Blocked, Cause
+from bnfold.algebra.combine import averaging
 from bnfold.algebra.dims import Shape, fixed, unknown
-from bnfold.algebra.linear import Linear, Weights, averaging
+from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.precision import Precision
-from bnfold.algebra.window import Taps, Window
+from bnfold.algebra.window import Taps, Transposition, Window
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
@@ -31,7 +32,7 @@ def read_layer(analysis: Analysis, node: ir.Node) -> Linear:
         source = (
             "an input of the graph" if (producer := weight.producer()) is None else f"the result of {producer.op_type}"
         )
-        raise Blocked(f"has weights that are not constant, but {source}")
+        raise Blocked(f"has weights that are not constant, but {source}", Cause.VARIABLE)
     shape = fixed(analysis.shape(weight)) or ()
     groups = attribute(node, "group", 1)
     if len(shape) < 2 or (len(shape) == 2) == node.op_type.startswith("Conv") or min(groups, *shape) < 1:
@@ -55,7 +56,7 @@ def read_pool(analysis: Analysis, node: ir.Node) -> Linear:
         window = _read_window(analysis, node, attribute(node, "kernel_shape"))
         channels = (*(analysis.shape(required(node)) or ()), None, None)[1]
         counts_every_tap = attribute(node, "count_include_pad") or not window.is_padded
-        if isinstance(channels, int) and counts_every_tap and not window.special:
+        if isinstance(channels, int) and counts_every_tap and window.is_explicit:
             return averaging(channels, window)
     raise Blocked("is not a plain average")
 
@@ -70,7 +71,7 @@ def _read_bias(analysis: Analysis, node: ir.Node, channels: int) -> Array:
         return np.zeros(channels)
     if (bias := analysis.constant(value)) is None:
         kind = "quantised, and would have to be rounded again" if quantised.quantiser_of(node, 2) else "not constant"
-        raise Blocked(f"has a bias that is {kind}")
+        raise Blocked(f"has a bias that is {kind}", Cause.VARIABLE)
     if bias.shape not in ((), (1,), (1, 1), (channels,), (1, channels)):
         raise Blocked("has a bias that is not one number for each channel")
     return np.zeros(channels) + bias.ravel()
@@ -88,13 +89,18 @@ def _read_window(analysis: Analysis, node: ir.Node, kernel: tuple[int, ...]) -> 
         raise Blocked("has padding that ONNX does not allow")
     window = Window(tuple(map(Taps, kernel, strides, dilations, pads[:rank], pads[rank:])))
     if node.op_type == "ConvTranspose":
-        extra = (mode, attribute(node, "output_padding"), attribute(node, "output_shape"))
-        is_plain = window.is_pointwise and not window.is_padded and not any(extra[1] or ()) and not extra[2]
-        return window if is_plain else replace(window, special=repr(extra), transposed=True)
+        extra = Transposition(mode, attribute(node, "output_padding"), attribute(node, "output_shape"))
+        is_plain = (
+            window.is_pointwise
+            and not window.is_padded
+            and not any(extra.output_padding or ())
+            and not extra.output_shape
+        )
+        return window if is_plain else replace(window, transposed=extra)
     if mode.startswith("SAME"):
         sizes = spatial_sizes(analysis.shape(required(node)), rank)
         axes = [taps.same_padded(size, mode == "SAME_UPPER") for taps, size in zip(window.axes, sizes, strict=True)]
-        return Window(tuple(filter(None, axes))) if all(axes) else replace(window, special=mode)
+        return Window(tuple(filter(None, axes))) if all(axes) else replace(window, auto_pad=mode)
     return window
 
 
@@ -112,32 +118,27 @@ def needs_add(analysis: Analysis, node: ir.Node, layer: Linear) -> bool:
 def write_layer(editor: Editor, node: ir.Node, old: Linear | None, new: Linear, precision: Precision) -> None:
     """Store what differs from `old`, the layer that the node holds now."""
     if old is None or new.window != old.window or new.groups != old.groups:
-        _write_window(node, new)
+        _write_window(editor, node, new)
     if old is None or new.weights is not old.weights or not np.all(new.factor() == old.factor()):
         _write_weights(editor, node, new, precision)
     if old is not None and np.array_equal(new.bias, old.bias):
         return
-    if needs_add(editor.analysis, node, new):
-        return _append_add(editor, node, new.bias, precision)
     if new.bias.any() or operand(node, 2):
         node.op_type = "Gemm" if node.op_type == "MatMul" else node.op_type
         node.attributes.pop("beta", None)
         editor.set_array(node, 2, new.bias, precision)
 
 
-def _write_window(node: ir.Node, layer: Linear) -> None:
+def _write_window(editor: Editor, node: ir.Node, layer: Linear) -> None:
     if not layer.window.axes:
         return
-    kernel, strides, dilations, *_ = zip(*layer.window.axes, strict=True)
-    node.attributes.add(ir.AttrInt64("group", layer.groups))
-    if layer.window.special:
-        return
-    node.op_type = "Conv"
-    for name in set(node.attributes) - {"group"}:
-        del node.attributes[name]
-    settings = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": layer.window.pads}
-    for name, values in settings.items():
-        node.attributes.add(ir.AttrInt64s(name, values))
+    settings: dict[str, object] = {}
+    if layer.window.is_explicit:
+        node.op_type = "Conv"
+        kernel, strides, dilations, *_ = zip(*layer.window.axes, strict=True)
+        settings = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": layer.window.pads}
+        settings = dict.fromkeys(node.attributes) | settings
+    editor.set_attributes(node, settings | {"group": layer.groups})
 
 
 def _write_weights(editor: Editor, node: ir.Node, layer: Linear, precision: Precision) -> None:
@@ -153,12 +154,3 @@ def _write_weights(editor: Editor, node: ir.Node, layer: Linear, precision: Prec
 
     tensor = ir.LazyTensor(compute, ir.DataType.from_numpy(precision.dtype), ir.Shape(shape))
     editor.set_constant(node, 1, tensor, tensor.numpy)
-
-
-def _append_add(editor: Editor, node: ir.Node, bias: Array, precision: Precision) -> None:
-    product = editor.add_node(node, "MatMul", node.inputs)
-    product.name, product.doc_string = node.name, node.doc_string
-    product.metadata_props.update(node.metadata_props)
-    add = editor.add_node(node, "Add", [product.outputs[0]] * 2)
-    editor.set_array(add, 1, bias, precision)
-    editor.replace(node.outputs[0], add.outputs[0])

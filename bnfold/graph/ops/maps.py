@@ -5,20 +5,21 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.affine import Affine
-from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.affine import IDENTITY, Affine
+from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import Precision
 from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editor import Editor
-from bnfold.graph.nodes import attribute, describe, op, required
+from bnfold.graph.nodes import attribute, describe, op, operand, required
 
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
+SIGNS = {"Identity": IDENTITY, "Dropout": IDENTITY, "Neg": Affine(-1.0)}
 _PARAMETERS = ("gamma", "beta", "mean", "variance")
 
 
-class Step(NamedTuple):
+class MapNode(NamedTuple):
     """A node's map, and which of its inputs it applies to."""
 
     map: Affine
@@ -43,46 +44,55 @@ def check_norm(analysis: Analysis, node: ir.Node) -> None:
 
 def read_norm(analysis: Analysis, node: ir.Node) -> Norm:
     if attribute(node, "training_mode"):
-        raise Blocked("is in training mode, where it uses each batch's statistics; export in eval mode")
+        raise Blocked("is in training mode, where it uses each batch's statistics", Cause.TRAINING)
     if any(output.name for output in node.outputs[1:]):
-        raise Blocked("has the extra outputs of training mode; export in eval mode")
+        raise Blocked("has the extra outputs of training mode", Cause.TRAINING)
     if attribute(node, "spatial", 1) == 0:
         raise Blocked("has statistics for each position (spatial=0), not for each channel")
     arrays = []
     for name, value in zip(_PARAMETERS, filter(None, node.inputs[1:]), strict=True):
         if (array := analysis.constant(value)) is None:
             if op(value.producer()) == "DequantizeLinear":
-                raise Blocked(f"has a quantised {name}; fold before quantising")
+                raise Blocked(f"has a quantised {name}", Cause.QUANTISED)
             cause = "is an input of the graph that callers can set" if value.is_graph_input() else "is not constant"
-            raise Blocked(f"has a {name} that {cause}")
+            raise Blocked(f"has a {name} that {cause}", Cause.VARIABLE)
         arrays.append(array.astype(np.float64))
     gamma, beta, mean, variance = arrays
     if not np.isfinite(arrays).all():
-        raise Blocked("has NaN or infinite parameters; recalibrate or retrain it")
+        raise Blocked("has NaN or infinite parameters", Cause.DAMAGED)
     epsilon = attribute(node, "epsilon", float(np.float32(1e-5)))
     if not (variance.size and variance.min() >= 0 and variance.min() + epsilon > 0):
-        raise Blocked("has a negative variance, or zero with no epsilon; recalibrate it")
+        raise Blocked("has a negative variance, or zero with no epsilon", Cause.DAMAGED)
     if len(shape := analysis.shape(required(node)) or ()) < 2:
-        raise Blocked("has an input of unknown rank; export with shapes that can be inferred")
+        raise Blocked("has an input of unknown rank", Cause.OPEN)
     return Norm.of(gamma, beta, mean, variance, epsilon, axis=1 - len(shape))
 
 
 def write_norm(editor: Editor, node: ir.Node, norm: Norm, precision: Precision) -> None:
-    for index, values in enumerate(norm.parameters(precision.dtype), start=1):
+    for index, values in enumerate(norm.arrays(precision.dtype), start=1):
         editor.set_array(node, index, values, precision)
 
 
-def read_arithmetic(analysis: Analysis, node: ir.Node) -> Step | None:
+def read_sign(analysis: Analysis, node: ir.Node) -> MapNode | None:
+    """The map of a node that passes its input on, or negates it."""
+    if op(node) not in SIGNS:
+        return None
+    training = operand(node, 2)
+    is_training = training and not (analysis.is_constant(training) and not np.any(analysis.constant(training)))
+    return None if is_training else MapNode(SIGNS[op(node)], 0)
+
+
+def read_arithmetic(analysis: Analysis, node: ir.Node) -> MapNode | None:
     """The map of a node that combines a tensor with one number, or with one for each channel."""
     if op(node) not in ARITHMETIC or len(node.inputs) != 2:
         return None
-    operand = int(analysis.is_constant(node.inputs[0]))
-    x, other = node.inputs[operand], node.inputs[1 - operand]
+    index = int(analysis.is_constant(node.inputs[0]))
+    x, other = node.inputs[index], node.inputs[1 - index]
     if (
         not (x and other)
         or analysis.is_constant(x)
         or not analysis.is_constant(other)
-        or (op(node), operand) == ("Div", 1)
+        or (op(node), index) == ("Div", 1)
     ):
         return None
     shape, dims = analysis.shape(x), analysis.shape(other) or ()
@@ -99,7 +109,7 @@ def read_arithmetic(analysis: Analysis, node: ir.Node) -> Step | None:
         case "Add":
             step = Affine(shift=constant)
         case "Sub":
-            step = Affine(-1.0, constant) if operand else Affine(shift=-constant)
+            step = Affine(-1.0, constant) if index else Affine(shift=-constant)
         case kind:
             step = Affine(constant if kind == "Mul" else 1 / constant)
-    return Step(step, operand) if constant.size and step.is_finite else None
+    return MapNode(step, index) if constant.size and step.is_finite else None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import attribute, operand, required
 
@@ -19,7 +19,7 @@ class Padding(NamedTuple):
 def padding_of(analysis: Analysis, node: ir.Node) -> Padding:
     rank = len(analysis.shape(required(node)) or ())
     if not rank or not all(analysis.is_constant(value) for value in node.inputs[1:] if value):
-        raise Blocked("has settings that are computed at run time")
+        raise Blocked("has settings that are computed at run time", Cause.OPEN)
     pads, fill, axes = (analysis.constant(operand(node, index)) for index in (1, 2, 3))
     amounts = np.zeros((2, rank), int)
     amounts[:, slice(None) if axes is None else axes] = np.reshape(attribute(node, "pads", pads), (2, -1))

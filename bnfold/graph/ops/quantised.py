@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
@@ -21,10 +21,10 @@ def quantiser_of(layer: ir.Node, index: int = 1) -> ir.Node | None:
 
 def dequantised(analysis: Analysis, quantiser: ir.Node) -> Callable[[], Array]:
     if not all(analysis.is_constant(value) for value in quantiser.inputs if value) or quantiser in analysis.invalid:
-        raise Blocked("has weights that are quantised at run time; fold before quantising")
+        raise Blocked("has weights that are quantised at run time", Cause.QUANTISED)
     integers, scale = analysis.recipe(required(quantiser)), _scale(analysis, quantiser)
     if attribute(quantiser, "block_size") or scale.ndim > 1:
-        raise Blocked("has weights that are quantised in blocks; fold before quantising")
+        raise Blocked("has weights that are quantised in blocks", Cause.QUANTISED)
     zero = analysis.constant(operand(quantiser, 2))
     shape = [1] * len(analysis.shape(required(quantiser)) or ())
     if scale.size > 1:
@@ -37,20 +37,21 @@ def check(analysis: Analysis, quantiser: ir.Node, layer: Linear, output_axis: in
     """Make sure that the layer's scales can be stored in the quantiser's, in the form that integer kernels take."""
     scale = _scale(analysis, quantiser)
     if (layer.in_scale != 1).any():
-        raise Blocked("has quantised weights, which cannot take a scale on their inputs; fold before quantising")
+        raise Blocked("has quantised weights, which cannot take a scale on their inputs", Cause.QUANTISED)
     rank = len(layer.weights.shape) - 1
     per_channel = scale.size == layer.outputs and attribute(quantiser, "axis", 1) % rank == output_axis
     if not per_channel and (layer.out_scale != layer.out_scale[0]).any():
-        raise Blocked("has quantised weights without a scale for each output channel; fold before quantising")
+        raise Blocked("has quantised weights without a scale for each output channel", Cause.QUANTISED)
     scale = _rescaled(scale, layer)
     if not ((scale >= np.finfo(precision.dtype).tiny) & (scale <= np.finfo(precision.dtype).max)).all():
-        raise Blocked("has quantised weights, whose scales must stay positive and in range; fold before quantising")
+        raise Blocked("has quantised weights, whose scales must stay positive and in range", Cause.QUANTISED)
 
 
 def rescale(editor: Editor, node: ir.Node, quantiser: ir.Node, layer: Linear, precision: Precision) -> None:
     """Give the layer a quantiser of its own, as the old one may serve others."""
     copy = editor.add_node(node, "DequantizeLinear", quantiser.inputs, like=quantiser)
     editor.set_array(copy, 1, _rescaled(_scale(editor.analysis, quantiser), layer), precision)
+    editor.analysis.learn(copy)
     editor.set_input(node, 1, copy.outputs[0])
 
 

@@ -5,18 +5,18 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import IDENTITY, Affine
 from bnfold.algebra.blocked import Blocked
-from bnfold.graph.network import UNITS, Network
 from bnfold.graph.nodes import SUMS, op, readers, required
 from bnfold.graph.ops.layers import LAYERS
-from bnfold.rewrite.rules.base import RULES, Maps, Moves, Site, no_shift, rule
-from bnfold.rewrite.rules.channelwise import RECTIFIERS
+from bnfold.graph.view import ABSORBERS, ModelView
+from bnfold.rewrite.passes.fold_maps.rules.base import RULES, Maps, Moves, Site, no_shift, rule
+from bnfold.rewrite.passes.fold_maps.rules.channelwise import RECTIFIERS
 
 
 @rule(*SUMS)
 def add(site: Site, maps: Maps) -> Moves:
     """All operands take the same scale. One of them can take the whole shift."""
     signs = [1, -1] if site.node.op_type == "Sub" else [1] * len(site.node.inputs)
-    readiness = [_readiness(site.network, value) if value else 0 for value in site.node.inputs]
+    readiness = [_readiness(site.model, value) if value else 0 for value in site.node.inputs]
     if not site.forward:
         step, taker = maps[0], readiness.index(max(readiness))
         scaled = dict.fromkeys(range(len(signs)), Affine(step.scale))
@@ -25,7 +25,8 @@ def add(site: Site, maps: Maps) -> Moves:
     shift = sum((signs[index] * step.shift for index, step in maps.items()), np.zeros(()))
     inputs = {index: Affine(maps.get(index, IDENTITY).scale).undoing(scale) for index in range(len(signs))}
     if any(step.scales for step in inputs.values()):
-        site.network.precision(site.node.outputs[0]).check_inverse(scale, 0.0)
+        with site.if_exact():
+            site.model.precision(site.node.outputs[0]).check_inverse(scale, 0.0)
     takers = [index for index in inputs if index not in maps and readiness[index] >= _ALONE]
     if takers and (scale.scale != 0).all():
         inputs[takers[0]] = Affine(inputs[takers[0]].scale, signs[takers[0]] * shift / scale.scale)
@@ -36,7 +37,7 @@ def add(site: Site, maps: Maps) -> Moves:
 @rule("Mul", "Div")
 def multiply(site: Site, maps: Maps) -> Moves:
     """Either factor can take a scale. A shift crosses only if the other factor is constant."""
-    analysis, node = site.network.analysis, site.node
+    analysis, node = site.model.analysis, site.node
     divides = node.op_type == "Div"
     index = int(not analysis.is_constant(node.inputs[0]) or divides)
     if (constant := analysis.constant(node.inputs[index])) is None:
@@ -45,7 +46,7 @@ def multiply(site: Site, maps: Maps) -> Moves:
         steps = [no_shift(step) for step in maps.values()]
         if site.forward:
             return Moves(outputs={0: steps[0] if len(steps) == 1 else steps[0].then(steps[1])})
-        best = 0 if divides else max((0, 1), key=lambda i: _readiness(site.network, required(node, i)))
+        best = 0 if divides else max((0, 1), key=lambda i: _readiness(site.model, required(node, i)))
         return Moves(inputs={best: steps[0]})
     (step,) = maps.values()
     factor = 1 / constant.astype(np.float64) if divides else constant
@@ -60,21 +61,21 @@ def multiply(site: Site, maps: Maps) -> Moves:
 _NEVER, _SHARED, _ALONE, _CONSTANT = range(4)
 
 
-def _readiness(network: Network, value: ir.Value) -> int:
+def _readiness(model: ModelView, value: ir.Value) -> int:
     """A guess at how easily a tensor's producer takes any map. A wrong guess only loses a fold."""
-    if network.analysis.is_constant(value):
+    if model.analysis.is_constant(value):
         return _CONSTANT
     best = _ALONE
     for _ in range(8):
         best = best if len(readers(value)) == 1 and not value.is_graph_output() else _SHARED
         node = value.producer()
-        if op(node) in UNITS:
+        if op(node) in ABSORBERS:
             return best
         if node is None or op(node) not in RULES or op(node) in RECTIFIERS:
             break
-        if op(node) in SUMS and any(map(network.analysis.is_constant, node.inputs)):
+        if op(node) in SUMS and any(map(model.analysis.is_constant, node.inputs)):
             return best
-        operands = [v for v in node.inputs if v and not network.analysis.is_constant(v)] or [required(node)]
+        operands = [v for v in node.inputs if v and not model.analysis.is_constant(v)] or [required(node)]
         direct = [v for v in operands if op(v.producer()) in LAYERS] if op(node) in SUMS else []
         value = (direct or operands)[0]
     return _NEVER

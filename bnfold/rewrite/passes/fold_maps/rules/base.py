@@ -1,16 +1,17 @@
 """What a rule is, and how one is registered."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Affine, Array
-from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.dims import Shape
-from bnfold.graph.network import Network
 from bnfold.graph.nodes import operand, required
+from bnfold.graph.view import ModelView
 
 Maps = dict[int, Affine]
 
@@ -26,13 +27,14 @@ class Moves:
 class Site(NamedTuple):
     """A node that is being crossed."""
 
-    network: Network
+    model: ModelView
     node: ir.Node
     forward: bool
+    if_exact: Callable[[], AbstractContextManager[None]]  # within it, a Blocked counts only if no other follows
 
     def shape(self, value: ir.Value) -> Shape:
-        if (shape := self.network.analysis.shape(value)) is None:
-            raise Blocked("works on a tensor of unknown rank")
+        if (shape := self.model.analysis.shape(value)) is None:
+            raise Blocked("works on a tensor of unknown rank", Cause.OPEN)
         return shape
 
     @property
@@ -50,9 +52,9 @@ class Site(NamedTuple):
     def constant(self, index: int) -> Array | None:
         """An input that may be left out, but that must otherwise be constant."""
         value = operand(self.node, index)
-        if value and not self.network.analysis.is_constant(value):
-            raise Blocked("has settings that are computed at run time")
-        return self.network.analysis.constant(value)
+        if value and not self.model.analysis.is_constant(value):
+            raise Blocked("has settings that are computed at run time", Cause.OPEN)
+        return self.model.analysis.constant(value)
 
 
 Rule = Callable[[Site, Maps], Moves]

@@ -5,7 +5,7 @@ import numpy as np
 from bnfold.algebra.affine import Affine, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.graph.nodes import attribute, has_other_results, operand, required
-from bnfold.rewrite.rules.base import Maps, Moves, Site, no_shift, not_along, not_negative, rule, unary
+from bnfold.rewrite.passes.fold_maps.rules.base import Maps, Moves, Site, no_shift, not_along, not_negative, rule, unary
 
 RECTIFIERS = ("Relu", "LeakyRelu", "PRelu")
 
@@ -55,7 +55,7 @@ def resize(site: Site, step: Affine) -> Affine:
     old, new = site.input_shape, site.shape(node.outputs[0])
     resized = [site.axis(axis) for axis in range(site.rank) if old[axis] != new[axis]]
     # A scale slightly above 1 keeps an axis's length, and still moves its samples.
-    scales = site.network.analysis.constant(operand(node, 1 if len(node.inputs) == 2 else 2))
+    scales = site.model.analysis.constant(operand(node, 1 if len(node.inputs) == 2 else 2))
     scales = np.ravel(attribute(node, "scales", ()) if scales is None else scales)
     scaled = zip(attribute(node, "axes") or range(site.rank), scales, strict=False)
     return not_along(step, resized + [site.axis(axis) for axis, scale in scaled if scale != 1])

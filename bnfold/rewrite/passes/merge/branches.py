@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import IDENTITY, Affine
 from bnfold.algebra.blocked import Blocked
-from bnfold.algebra.linear import Linear, identity
-from bnfold.graph.network import Network
-from bnfold.graph.nodes import SUMS, attribute, has_other_results, op, operand, required, sole_reader
+from bnfold.algebra.combine import chained, identity
+from bnfold.algebra.linear import Linear
+from bnfold.graph.nodes import SUMS, attribute, has_other_results, op, required, sole_reader
 from bnfold.graph.ops.layers import LAYERS, read_pool
 from bnfold.graph.ops.quantised import quantiser_of
+from bnfold.graph.view import ModelView
 
 _LAYERS_IN_A_BRANCH = 3
 
@@ -32,37 +33,37 @@ class Branch:
         return [step for step in self.steps if isinstance(step, Linear)]
 
 
-def is_root(network: Network, node: ir.Node) -> bool:
+def is_root(model: ModelView, node: ir.Node) -> bool:
     """Whether a node is the last of a tree of additions."""
-    return _is_sum(network, node) and not _is_sum(network, sole_reader(node.outputs[0]))
+    return _is_sum(model, node) and not _is_sum(model, sole_reader(node.outputs[0]))
 
 
-def _is_sum(network: Network, node: ir.Node | None) -> bool:
-    if node is None or op(node) not in SUMS or not network.is_editable(node):
+def _is_sum(model: ModelView, node: ir.Node | None) -> bool:
+    if node is None or op(node) not in SUMS or not model.is_editable(node):
         return False
-    return all(node.inputs) and (op(node) == "Sum" or not any(map(network.analysis.is_constant, node.inputs)))
+    return all(node.inputs) and (op(node) == "Sum" or not any(map(model.analysis.is_constant, node.inputs)))
 
 
-def branches_of(network: Network, root: ir.Node) -> Iterator[Branch]:
+def branches_of(model: ModelView, root: ir.Node) -> Iterator[Branch]:
     waiting = [(1, root.outputs[0])]
     while waiting:
         sign, value = waiting.pop()
         node = value.producer()
-        if node is not None and (node is root or (sole_reader(value) and _is_sum(network, node))):
+        if node is not None and (node is root or (sole_reader(value) and _is_sum(model, node))):
             signs = (sign, -sign) if op(node) == "Sub" else (sign,) * len(node.inputs)
             waiting += reversed(list(zip(signs, filter(None, node.inputs), strict=True)))
         else:
-            yield _follow(network, Branch(sign, value, value))
+            yield _follow(model, Branch(sign, value, value))
 
 
-def _follow(network: Network, branch: Branch) -> Branch:
+def _follow(model: ModelView, branch: Branch) -> Branch:
     """Extend a branch backward through the linear nodes that serve nothing else."""
     layers = 0
     with suppress(Blocked):
         while (node := branch.source.producer()) is not None and sole_reader(branch.source):
             if has_other_results(node):
                 break
-            step, index = _linear_step(network, node)
+            step, index = _linear_step(model, node)
             if (layers := layers + isinstance(step, Linear)) > _LAYERS_IN_A_BRANCH:
                 break
             branch.nodes.append(node)
@@ -73,15 +74,13 @@ def _follow(network: Network, branch: Branch) -> Branch:
     return branch
 
 
-def _linear_step(network: Network, node: ir.Node) -> tuple[Affine | Linear, int]:
-    network.check_editable(node)
+def _linear_step(model: ModelView, node: ir.Node) -> tuple[Affine | Linear, int]:
+    model.check_editable(node)
     if op(node) in LAYERS and not quantiser_of(node) and not attribute(node, "transA"):
-        return network.layer(node), 0
+        return model.layer(node), 0
     if op(node) == "AveragePool":
-        return read_pool(network.analysis, node), 0
-    if op(node) in ("Identity", "Neg") or (op(node) == "Dropout" and operand(node, 2) is None):
-        return Affine(-1.0) if op(node) == "Neg" else IDENTITY, 0
-    if step := network.step(node):
+        return read_pool(model.analysis, node), 0
+    if step := model.map_of(node):
         return step
     raise Blocked("is not linear")
 
@@ -93,7 +92,7 @@ def as_layer(branch: Branch, channels: int, axis: int) -> Linear:
         if isinstance(step, Affine):
             layer, leading = (layer.after(step), leading) if layer else (None, leading.then(step))
         else:
-            layer = layer.then(step) if layer else step.before(leading)
+            layer = chained(layer, step) if layer else step.before(leading)
     layer = layer or identity(channels, -1 - axis).after(leading)
     if layer.axis != axis or layer.inputs != channels:
         raise Blocked("works on another axis")

@@ -4,7 +4,7 @@ A rule moves a map from a node's output to its inputs (backward), or from its in
 (forward), so that the result stays the same. Where it cannot, it raises Blocked.
 """
 
-from bnfold.rewrite.rules import arithmetic, channelwise, layout  # noqa: F401 (importing registers them)
-from bnfold.rewrite.rules.base import RULES, Maps, Moves, Site
+from bnfold.rewrite.passes.fold_maps.rules import arithmetic, channelwise, layout  # noqa: F401 (importing registers them)
+from bnfold.rewrite.passes.fold_maps.rules.base import RULES, Maps, Moves, Site
 
 __all__ = ["RULES", "Maps", "Moves", "Site"]

@@ -1,41 +1,34 @@
 """Operators that only move numbers around."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from operator import itemgetter
 
 import numpy as np
 
-from bnfold.algebra.affine import IDENTITY, Affine, Array, joined
-from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.affine import Affine, Array, joined
+from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.dims import fixed
 from bnfold.graph.constants import RESHAPES, slices
 from bnfold.graph.nodes import attribute, attributes_of, required
+from bnfold.graph.ops.maps import SIGNS
 from bnfold.graph.ops.pad import padding_of
-from bnfold.rewrite.rules.base import Maps, Moves, Site, no_shift, not_along, rule, unary
+from bnfold.rewrite.passes.fold_maps.rules.base import Maps, Moves, Site, no_shift, not_along, rule, unary
 
 
-@unary("Identity")
-def identity(site: Site, step: Affine) -> Affine:
-    return step
-
-
-@unary("Neg")
-def negate(site: Site, step: Affine) -> Affine:
-    return Affine(step.scale, -step.shift)
-
-
-@unary("Dropout")
-def dropout(site: Site, step: Affine) -> Affine:
-    if site.constant(2):
-        raise Blocked("is in training mode")
-    return step
+@unary(*SIGNS)
+def sign(site: Site, step: Affine) -> Affine:
+    if not (own := site.model.map_of(site.node)):
+        raise Blocked("is in training mode", Cause.TRAINING)
+    return Affine(step.scale, own.map.scale * step.shift)
 
 
 @unary("Cast", "CastLike")
 def cast(site: Site, step: Affine) -> Affine:
-    old, new = map(site.network.precision, (required(site.node), site.node.outputs[0]))
+    old, new = map(site.model.precision, (required(site.node), site.node.outputs[0]))
     if old is not new:  # the narrower type comes to hold numbers of a range that is not known
-        min(old, new, key=lambda precision: precision.dtype.itemsize).check_inverse(step, 1.0)
+        with site.if_exact():
+            min(old, new, key=lambda precision: precision.dtype.itemsize).check_inverse(step, 1.0)
     return step
 
 
@@ -76,18 +69,21 @@ def _positions(lengths: tuple[int, ...]) -> list[Array]:
 
 @rule("Concat")
 def concat(site: Site, maps: Maps) -> Moves:
-    axis, inputs = site.axis(attribute(site.node, "axis")), range(len(site.node.inputs))
-    if not site.forward and axis not in maps[0].sizes:
-        return Moves(inputs=dict.fromkeys(inputs, maps[0]))
-    steps = [maps.get(index, IDENTITY) for index in inputs]
-    if site.forward and all(axis not in step.sizes and step.undoing(steps[0]).is_identity for step in steps):
-        return Moves(outputs={0: steps[0]})
-    if not (lengths := fixed(site.shape(value)[axis] for value in site.node.inputs if value)):
-        raise Blocked("joins parts of open size")
+    node, analysis = site.node, site.model.analysis
+    axis, first = site.axis(attribute(node, "axis")), next(iter(maps.values()))
+    is_uniform = all(axis not in step.sizes and step.undoing(first).is_identity for step in maps.values())
+    if is_uniform and not site.forward:
+        return Moves(inputs=dict.fromkeys(range(len(node.inputs)), first))
+    if is_uniform and len(maps) == len(node.inputs):
+        return Moves(outputs={0: first})
+    if not (bounds := analysis.concat_bounds(node)):
+        raise Blocked("joins parts of open size", Cause.OPEN)
     if site.forward:
-        return Moves(outputs={0: joined(steps, lengths, axis, site.rank)})
-    parts = _positions(lengths)
-    return Moves(inputs={i: maps[0].take(part, axis, site.rank) for i, part in enumerate(parts) if part.size})
+        return Moves(
+            outputs={0: joined({range(*bounds[i : i + 2]): m for i, m in maps.items()}, bounds[-1], axis, site.rank)}
+        )
+    parts = (np.arange(*pair) for pair in pairwise(bounds))
+    return Moves(inputs={i: first.take(part, axis, site.rank) for i, part in enumerate(parts) if part.size})
 
 
 def _select(site: Site, step: Affine, axis: int, pick: Callable[[Array], Array]) -> Affine:
@@ -95,11 +91,13 @@ def _select(site: Site, step: Affine, axis: int, pick: Callable[[Array], Array])
     if axis not in step.sizes:
         return step
     if not isinstance(length := site.input_shape[axis], int):
-        raise Blocked("selects channels from an axis of open size")
+        raise Blocked("selects channels from an axis of open size", Cause.OPEN)
     indices = pick(np.arange(length))
     if not indices.size or (not site.forward and len(set(indices.tolist())) < indices.size):
         raise Blocked("selects a channel twice, or none")
-    return step.take(indices, axis, site.rank) if site.forward else step.spread(indices, axis, length, site.rank)
+    return (
+        step.take(indices, axis, site.rank) if site.forward else joined({tuple(indices): step}, length, axis, site.rank)
+    )
 
 
 @rule("Split")
@@ -109,11 +107,11 @@ def split(site: Site, maps: Maps) -> Moves:
     if site.forward and axis not in step.sizes:
         return Moves(outputs=dict.fromkeys(range(len(outputs)), step))
     if not (lengths := fixed(site.shape(value)[axis] for value in outputs)):
-        raise Blocked("splits into parts of open size")
+        raise Blocked("splits into parts of open size", Cause.OPEN)
     parts = _positions(lengths)
     if site.forward:
         return Moves(outputs={i: step.take(part, axis, site.rank) for i, part in enumerate(parts) if part.size})
-    return Moves(inputs={0: step.spread(parts[index], axis, sum(lengths), site.rank)})
+    return Moves(inputs={0: joined({tuple(parts[index]): step}, sum(lengths), axis, site.rank)})
 
 
 @unary("Slice")
@@ -145,7 +143,7 @@ def gather(site: Site, step: Affine) -> Affine:
 
 @unary("Pad")
 def pad(site: Site, step: Affine) -> Affine:
-    padding = padding_of(site.network.analysis, site.node)
+    padding = padding_of(site.model.analysis, site.node)
     padded = [
         site.axis(axis) for axis, amounts in enumerate(zip(padding.before, padding.after, strict=True)) if any(amounts)
     ]

@@ -9,16 +9,19 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import op, readers
 from bnfold.graph.ops.maps import ARITHMETIC
 from bnfold.graph.ops.quantised import quantiser_of
+from bnfold.graph.view import ModelView
 
 _CURVES = frozenset({"Erf", "Tanh", "Sigmoid", "HardSigmoid", "Clip"})
 _ELEMENTWISE = _CURVES | ARITHMETIC | {"Pow", "Cast"}
+_STARTS = _CURVES | {"Mul", "Div"}
 _LONGEST_GATE = 12
 _GATE_FACTORS = (1 / 2, 1 / 6)  # the last step of GELU and of HardSwish
 
 
-def fused_constants(analysis: Analysis, nodes: list[ir.Node]) -> Iterator[tuple[ir.Node, str]]:
+def fused_constants(model: ModelView) -> Iterator[tuple[ir.Node, str]]:
     """The nodes whose constants must stay exactly as they are, with the reason."""
-    for node in nodes:
+    analysis = model.analysis
+    for node in filter(model.is_editable, (n for n in model.origins if n.op_type in _STARTS and n.graph is not None)):
         if op(node) in _CURVES:
             parts = (part for part in _gate_around(analysis, node) if part is not node)
             yield from ((part, "is part of an activation function that runtimes fuse") for part in parts)

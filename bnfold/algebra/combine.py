@@ -1,0 +1,64 @@
+"""Several layers as one: in a row, or side by side."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from bnfold.algebra.affine import Array
+from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.linear import Linear, Weights
+from bnfold.algebra.window import Taps, Window
+
+
+def averaging(channels: int, window: Window) -> Linear:
+    """An average pool as a layer."""
+    weights = np.broadcast_to(1 / math.prod(window.kernel), (channels, 1, 1, *window.kernel))
+    return Linear(Weights.of(weights), window, np.zeros(channels))
+
+
+def identity(channels: int, spatial_rank: int) -> Linear:
+    return averaging(channels, Window((Taps(),) * spatial_rank))
+
+
+def chained(first: Linear, second: Linear) -> Linear:
+    """Two layers in a row."""
+    window = first.window.then(second.window)
+    if window is None or first.outputs != second.inputs:
+        raise Blocked("does not combine with the layer before it")
+    groups = math.gcd(first.groups, second.groups)
+
+    def read() -> Array:
+        # One of the two kernels has a single tap, and broadcasts.
+        late, early = regrouped(second, groups), regrouped(first, groups)
+        return np.asarray(np.einsum("gom...,gmi...->goi...", late, early, optimize=True))
+
+    shape = (groups, second.outputs // groups, first.inputs // groups, *window.kernel)
+    return Linear(Weights(read, shape), window, second.bias + second.response(first.bias))
+
+
+def total(layers: Sequence[Linear], window: Window) -> Linear:
+    """The sum of layers on one input, in a window that includes all of theirs."""
+    groups = math.gcd(*(layer.groups for layer in layers))
+    shape = (groups, layers[0].outputs // groups, layers[0].inputs // groups, *window.kernel)
+
+    def read() -> Array:
+        weights = np.zeros(shape)
+        for layer in layers:
+            place = (taps.within(wide) for taps, wide in zip(layer.window.axes, window.axes, strict=True))
+            weights[:, :, :, *place] += regrouped(layer, groups)
+        return weights
+
+    return Linear(Weights(read, shape), window, np.sum([layer.bias for layer in layers], axis=0))
+
+
+def regrouped(layer: Linear, groups: int) -> Array:
+    """The weights in float64, spread block-diagonally over `groups`, which divides their own number."""
+    weights = np.asarray(layer.weights.read() * layer.factor())
+    if groups == layer.groups:
+        return weights
+    blocks, (_, outputs, inputs, *kernel) = layer.groups // groups, weights.shape
+    spread = np.zeros((groups, blocks, outputs, blocks, inputs, *kernel))
+    diagonal = np.arange(blocks)
+    spread[:, diagonal, :, diagonal] = weights.reshape(groups, blocks, outputs, inputs, *kernel).swapaxes(0, 1)
+    return spread.reshape(groups, blocks * outputs, blocks * inputs, *kernel)

@@ -1,0 +1,52 @@
+"""What a model costs to run and to store."""
+
+import math
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from bnfold.algebra.dims import Dim, fixed, product
+from bnfold.graph.analysis import Analysis
+from bnfold.graph.interface import fed_inputs
+from bnfold.graph.nodes import all_nodes, attribute, op, operand
+from bnfold.graph.ops.layers import LAYERS
+
+NOMINAL_SIZE = 224  # stands in for an open size other than the batch's
+_SETTINGS = (ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.STRING)
+
+
+class Cost(NamedTuple):
+    multiplications: int | None  # of the layers, for one sample; None if some layer's size is not known
+    parameters: int
+
+
+def cost_of(model: ir.Model, analysis: Analysis) -> Cost:
+    nodes = list(all_nodes(model))
+    layers = [node for node in nodes if op(node) in LAYERS and node.outputs]
+    counts = fixed(multiplications(analysis, node) for node in layers)
+    if counts is None and (shapes := nominal_shapes(model, analysis)):
+        assumed = Analysis(model, shapes)
+        counts = fixed(multiplications(assumed, node) for node in layers)
+    stored = [value for graph in model.graphs() for value in graph.initializers.values()]
+    stored += [node.outputs[0] for node in nodes if op(node) == "Constant" and node.outputs]
+    infos = (info for info in map(analysis.info, stored) if info.dtype not in _SETTINGS)
+    return Cost(None if counts is None else sum(counts), sum(math.prod(fixed(info.shape) or ()) for info in infos))
+
+
+def nominal_shapes(model: ir.Model, analysis: Analysis) -> dict[ir.Value, tuple[int, ...]]:
+    """The sizes at which inputs with open ones are counted."""
+    shapes = {value: analysis.shape(value) or () for value in fed_inputs(model.graph)}
+    return {
+        value: tuple(d if isinstance(d, int) else NOMINAL_SIZE if axis else 1 for axis, d in enumerate(shape))
+        for value, shape in shapes.items()
+        if fixed(shape) is None
+    }
+
+
+def multiplications(analysis: Analysis, node: ir.Node) -> Dim | None:
+    x, weight, y = (value and analysis.shape(value) for value in (operand(node, 0), operand(node, 1), node.outputs[0]))
+    if not x or not weight or y is None:
+        return None
+    if node.op_type in ("Conv", "ConvTranspose"):
+        return product((*(y if node.op_type == "Conv" else x), *weight[1:]))
+    return product((*y, x[0 if attribute(node, "transA") else -1]))

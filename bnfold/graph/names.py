@@ -1,0 +1,44 @@
+"""The names of a model's tensors. One name always means one value, in the original and in the result."""
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from bnfold.graph.nodes import roots, subgraphs
+
+
+class Names:
+    def __init__(self, model: ir.Model) -> None:
+        self.invented: set[str | None] = set()
+        self._suffixes: Counter[str] = Counter()
+        self._deepest: dict[str | None, int] = {}  # for each name, the innermost level that defines it
+        self._depth: dict[ir.Graph | None, int] = {}
+        self._root: dict[ir.Graph | None, ir.Graph] = {}
+        for root in roots(model):
+            self._collect(root, root, 0)
+
+    def _collect(self, graph: ir.Graph, root: ir.Graph, depth: int) -> None:
+        self._root[graph], self._depth[graph] = root, depth
+        names = [*graph.initializers, *(value.name for value in graph.inputs)]
+        for node in graph:
+            for inner in subgraphs(node):
+                self._collect(inner, root, depth + 1)
+            names += (value.name for value in node.outputs)
+        self._deepest.update({name: max(depth, self._deepest.get(name, 0)) for name in names})
+
+    def root_of(self, node: ir.Node) -> ir.Graph:
+        """The main graph or the function that a node lies in."""
+        return self._root[node.graph]
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._deepest:
+            self._suffixes[stem] += 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self._deepest[name] = 0
+        self.invented.add(name)
+        return name
+
+    def can_move(self, value: ir.Value) -> bool:
+        """Whether a tensor's name may be defined earlier, where it could clash with a subgraph's own."""
+        return self._deepest.get(value.name, 0) <= self._depth[value.graph]

@@ -1,0 +1,1 @@
+"""Removing what exporters and other rewrites leave behind."""

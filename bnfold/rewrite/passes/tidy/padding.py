@@ -1,0 +1,43 @@
+"""A Pad of zeros goes into the Convs and average pools that are its only readers."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.window import Window
+from bnfold.graph.nodes import op, required
+from bnfold.graph.ops.layers import read_pool
+from bnfold.graph.ops.pad import padding_of
+from bnfold.rewrite.edit import Edit, Pass
+
+
+class AbsorbPadding(Pass):
+    name = "absorbing"
+    op_types = frozenset({"Pad"})
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        uses = node.outputs[0].uses()
+        if not uses or node.outputs[0].is_graph_output() or any(index for _, index in uses):
+            return None
+        before, after, fill = padding_of(self.analysis, node)
+        if fill != 0 or any(before[:2] + after[:2]) or min(before + after) < 0:
+            return None
+        edit = Edit(inputs=dict.fromkeys(uses, required(node)), counts={"nodes_tidied": 1})
+        for reader, _ in uses:
+            window = self._window(reader).padded(before[2:], after[2:])
+            if op(reader) == "Conv":
+                edit.parameters[reader] = replace(self.model.layer(reader), window=window)
+            elif any(max(taps.before, taps.after) >= taps.number for taps in window.axes):
+                raise Blocked("is wider than a pool's window")
+            else:
+                edit.attributes[reader] = {"auto_pad": None, "pads": window.pads, "count_include_pad": 1}
+        return edit
+
+    def _window(self, node: ir.Node) -> Window:
+        self.model.check_editable(node)
+        self.model.precision(node.outputs[0])
+        window = (self.model.layer(node) if op(node) == "Conv" else read_pool(self.analysis, node)).window
+        if not window.is_explicit:
+            raise Blocked("has padding that depends on its input's size")
+        return window

@@ -1,0 +1,22 @@
+"""Which rewrites there are, and in what order they are tried."""
+
+from bnfold.rewrite.edit import Pass
+from bnfold.rewrite.options import Options
+from bnfold.rewrite.passes.fold_maps import FoldMaps
+from bnfold.rewrite.passes.merge import MergeBranches
+from bnfold.rewrite.passes.tidy.layout import CancelLayout
+from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
+from bnfold.rewrite.passes.tidy.slices import DropIdleSlices
+
+
+def stages(options: Options) -> list[list[type[Pass]]]:
+    """The passes of a stage take turns until none finds anything to do. Then the next stage begins."""
+    folding: dict[type[Pass], bool] = {
+        DropIdleSlices: options.tidy,
+        AbsorbPadding: options.tidy,
+        # Merging sees through maps, while a fold might move one into a tensor that the branches share.
+        MergeBranches: options.merge,
+        FoldMaps: True,
+        CancelLayout: True,
+    }
+    return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding,)]
