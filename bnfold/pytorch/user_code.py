@@ -14,6 +14,8 @@ from typing import Any
 
 from bnfold.errors import BadInput, BnfoldError, root_cause
 
+_borrowed_names: set[str] = set()  # in sys.modules
+
 
 @contextmanager
 def blaming(what: str, advice: str = "") -> Iterator[None]:
@@ -30,7 +32,7 @@ def blaming(what: str, advice: str = "") -> Iterator[None]:
 
 @contextmanager
 def hosting() -> Iterator[None]:
-    """Silence the libraries, and afterwards undo what finding the user's code did to the import path."""
+    """Silence the libraries, and afterwards undo what finding the user's code did to later imports."""
     path = list(sys.path)
     libraries = {logger: logger.level for logger in map(logging.getLogger, ("torch", "torch.onnx", "onnxscript"))}
     try:
@@ -40,6 +42,8 @@ def hosting() -> Iterator[None]:
             yield
     finally:
         sys.path[:] = path
+        while _borrowed_names:
+            sys.modules.pop(_borrowed_names.pop(), None)
         for logger, level in libraries.items():
             logger.setLevel(level)
 
@@ -57,30 +61,38 @@ class Definition:
     neighbours: dict[str, Any]
 
 
-def find(spec: str) -> Definition:
-    """What `file.py:name` or `package.module:name` refers to."""
+def find(spec: str, for_workers: bool = False) -> Definition:
+    """What `file.py:name` or `package.module:name` refers to. `for_workers` lets spawned processes find it too."""
     home, _, name = spec.rpartition(":")
     import_from_working_folder()
     with blaming(f"cannot import {home}"):
-        names = vars(_run_file(Path(home).expanduser()) if home.endswith(".py") else importlib.import_module(home))
+        is_file = home.endswith(".py")
+        names = vars(_run_file(Path(home).expanduser(), for_workers) if is_file else importlib.import_module(home))
     if not callable(target := names.get(name)):
         own = [key for key, value in names.items() if getattr(value, "__module__", None) == names["__name__"]]
         raise BadInput(f"{home} has no class or function '{name}'; it defines {listing(own) or 'none'}")
     return Definition(target, names)
 
 
-def _run_file(path: Path) -> ModuleType:
+def _run_file(path: Path, for_workers: bool) -> ModuleType:
     """Import a file by its path, so that both its absolute and its relative imports find their neighbours."""
     if not path.is_file():
         raise BadInput(f"cannot import {path}: there is no such file")
-    folder = root = path.resolve().parent
+    path = path.resolve()
+    folder = root = path.parent
     while (root / "__init__.py").exists():
         root = root.parent
     sys.path[:0] = [str(root)]
     sys.path.append(str(folder))
-    # The last part is no identifier, so that a file named like an imported module does not replace it.
-    name = ".".join([*folder.relative_to(root).parts, f"<{path.stem}>"])
-    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    package = folder.relative_to(root).parts
+    name = ".".join([*package, path.stem])  # by which a spawned process imports the file again
+    if for_workers and getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return sys.modules[name]
+    if for_workers and name not in sys.modules and "." not in path.stem:
+        _borrowed_names.add(name)
+    else:  # no identifier, so that a file named like an imported module does not replace it
+        name = ".".join([*package, f"<{path.stem}>"])
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
