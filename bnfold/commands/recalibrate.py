@@ -3,19 +3,22 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from torch import nn
 
+from bnfold.errors import owns_its_faults
+from bnfold.files.atomic import refuse_to_overwrite, replacing
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
-from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments, refuse_to_overwrite
+from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
+from bnfold.pytorch.recalibration.ranks import joined
 from bnfold.pytorch.recalibration.settle import settle
-from bnfold.pytorch.user_code import blaming, hosting
+from bnfold.pytorch.user_code import hosting
 from bnfold.reports import RecalibrationReport
 
 
+@owns_its_faults
 def recalibrate(
     checkpoint: CheckpointLike,
     data: DataLike,
@@ -35,22 +38,14 @@ def recalibrate(
     The copy's state dict is written to `output`, or without one the copy is returned as `report.model`.
     In a torch.distributed process group, every rank must call this.
     """
-    with hosting():
+    with hosting(), joined():  # the data's own code may need the process group
         loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
         stream = Data(data, loaded.module, samples, batch_size, seed)
-        if output is not None:
-            refuse_to_overwrite(Path(output), loaded.file, stream.file)
+        refuse_to_overwrite(output, loaded.file, stream.file)
         report = settle(loaded, stream, device)
     if output is None:
         return replace(report, model=loaded.module)
     if report.rank == 0:
-        _save(loaded.module, Path(output))
+        with replacing(Path(output)) as file:
+            torch.save(loaded.module.state_dict(), file)
     return replace(report, output=Path(output))
-
-
-def _save(module: nn.Module, target: Path) -> None:
-    with blaming(f"cannot write {target}"):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".bnfold-", dir=target.parent) as scratch:
-            torch.save(module.state_dict(), draft := Path(scratch, target.name))
-            draft.replace(target)

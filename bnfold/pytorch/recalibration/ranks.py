@@ -1,16 +1,17 @@
 """Sharing a pass over the data among the processes that torchrun started. One process is a group of one."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
-from bnfold.pytorch.recalibration.data import Data, size_of
+from bnfold.pytorch.recalibration.batches import checksum, limited, size_of
+from bnfold.pytorch.recalibration.data import Data
 from bnfold.pytorch.signature import Tensors
 from bnfold.pytorch.user_code import blaming
 
@@ -34,7 +35,8 @@ class Group:
         """The named device. Where that is a kind of accelerator, each process on a machine takes its own."""
         device = torch.device(name)
         if self.size > 1 and device.type != "cpu" and device.index is None:
-            return torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+            count = torch.get_device_module(device).device_count() or 1  # a launcher may show each process only one
+            return torch.device(device.type, int(os.environ.get("LOCAL_RANK", self.rank)) % count)
         return device
 
 
@@ -58,23 +60,18 @@ class Share:
 
     def __init__(self, data: Data, group: Group) -> None:
         self._data, self._limit, self._turn, self._turns = data, data.limit, group.rank, group.size
-        if group.size > 1 and len(set(group.gather(_fingerprint(data)))) > 1:
+        if group.size > 1 and len(set(group.gather(tuple(map(checksum, data.kept))))) > 1:
             self._turn, self._turns = 0, 1
             self._limit = data.limit and len(range(group.rank, data.limit, group.size))
 
-    def __iter__(self) -> Iterator[Tensors]:
-        left = self._limit
-        with closing(self._data.batches()) as batches:
-            for index, batch in enumerate(batches):
-                if left is not None:
-                    batch = {name: tensor[:left] for name, tensor in batch.items()}
-                    left -= size_of(batch)
-                if index % self._turns == self._turn and size_of(batch):
-                    yield batch
-                if left == 0:
-                    return
+    def kept(self) -> list[Tensors]:
+        """The batches that are in memory."""
+        return list(self._own(limited(self._data.kept, self._limit)))
 
+    @contextmanager
+    def reading(self) -> Iterator[Iterator[Tensors]]:
+        with closing(self._data.batches(self._limit)) as batches:
+            yield self._own(batches)
 
-def _fingerprint(data: Data) -> bytes:
-    with closing(data.batches()) as batches:
-        return hashlib.sha256(b"".join(t.cpu().numpy().tobytes() for t in next(batches, {}).values())).digest()
+    def _own(self, batches: Iterator[Tensors]) -> Iterator[Tensors]:
+        return filter(size_of, islice(batches, self._turn, None, self._turns))

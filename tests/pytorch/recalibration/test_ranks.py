@@ -10,6 +10,7 @@ import torch
 from checkpoints import assert_computes, saved, sequential
 
 import bnfold
+from bnfold.pytorch.recalibration.ranks import Group
 
 DATA = """
 import torch
@@ -43,5 +44,12 @@ def test_ranks_share_the_data_and_pool_their_moments(tmp_path, function):
     )
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)["recalibration"]
-    assert (report["processes"], report["samples"], report["passes"]) == (2, 40, 2)
+    assert (report["processes"], report["samples"], report["passes"]) == (2, 40, 1)
     assert_computes(tmp_path / "model.onnx", bnfold.recalibrate(net, images).model)
+
+
+@pytest.mark.parametrize(("local_rank", "visible", "index"), [("1", 4, 1), (None, 4, 2), ("1", 1, 0)])
+def test_each_rank_takes_its_own_gpu(monkeypatch, local_rank, visible, index):
+    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": local_rank} if local_rank else {})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    assert Group(rank=6, size=8).device("cuda") == torch.device("cuda", index)
