@@ -1,6 +1,7 @@
 """What `recalibrate` returns and writes, and what it leaves alone."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -65,11 +66,12 @@ def test_our_own_fault_is_not_blamed_on_the_model(monkeypatch):
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-def test_reduced_precision_is_off_meanwhile_and_back_afterwards(monkeypatch):
+def test_reduced_precision_is_off_meanwhile_and_back_afterwards(request):
     backends = torch.backends
     settings = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
-    monkeypatch.setattr(backends.cuda.matmul, "fp32_precision", "tf32")
-    monkeypatch.setattr(backends.mkldnn.conv, "fp32_precision", "bf16")
+    for setting, precision in ((backends.cuda.matmul, "tf32"), (backends.mkldnn.conv, "bf16")):
+        request.addfinalizer(partial(setattr, setting, "fp32_precision", setting.fp32_precision))
+        setting.fp32_precision = precision
 
     def precisions():
         return tuple(setting.fp32_precision for setting in settings)
