@@ -12,6 +12,7 @@ from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.commands.attempts import Checking, dry_run, rewrite
 from bnfold.commands.batch import Models, Output, PathLike, for_each
 from bnfold.commands.bench import measure
+from bnfold.commands.bench.providers import ProviderRuntime
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelLike, load, reopen
@@ -82,7 +83,10 @@ def fold(
                 raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
             if bench:
                 report = replace(
-                    report, bench=measure(reopen(source), file, replace(runtime, threads=1), input_shapes, inputs, seed)
+                    report,
+                    bench=measure(
+                        reopen(source), file, ProviderRuntime(runtime.custom_ops, threads=1), input_shapes, inputs, seed
+                    ),
                 )
             notes = draft.publish() if draft else ()
         return replace(report, output=target, notes=report.notes + notes)

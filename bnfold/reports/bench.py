@@ -10,9 +10,13 @@ from bnfold.reports.verify import Shapes
 
 @dataclass(frozen=True)
 class Latency:
+    """`nodes` counts those that each provider took. `on_device`: inputs and outputs stayed on the accelerator."""
+
     median_ms: float
     p95_ms: float
     runs_ms: tuple[float, ...] = field(repr=False)
+    nodes: dict[str, int] = field(default_factory=dict)
+    on_device: bool = False
 
 
 @dataclass(frozen=True)

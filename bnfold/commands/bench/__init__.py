@@ -1,0 +1,79 @@
+"""`bnfold bench`: the latency of two models, side by side."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from bnfold.check.inputs import Feeder
+from bnfold.check.interface import pair_inputs
+from bnfold.check.runtime import Libraries
+from bnfold.check.user_inputs import ArraysLike, ShapesLike
+from bnfold.commands.bench.providers import CPU, ProviderOptions, ProviderRuntime, find_provider
+from bnfold.commands.bench.timing import NOISE, Contestant, race
+from bnfold.errors import BadInput, CheckFailed, owns_its_faults
+from bnfold.files.atomic import refuse_to_overwrite
+from bnfold.files.load import Document, ModelFile, ModelLike, load
+from bnfold.graph.analysis import Analysis
+from bnfold.reports import BenchReport
+
+
+@owns_its_faults
+def bench(
+    original: ModelLike,
+    other: ModelLike,
+    *,
+    threads: int = 1,
+    provider: str = CPU,
+    provider_options: ProviderOptions = (),
+    plugin: str | os.PathLike[str] | None = None,
+    by_position: bool = False,
+    min_speedup: float | None = None,
+    plot: str | os.PathLike[str] | None = None,
+    input_shapes: ShapesLike = (),
+    inputs: ArraysLike = None,
+    seed: int = 0,
+    custom_ops: Libraries = (),
+) -> BenchReport:
+    """Time two models. Raises CheckFailed if the speed-up with the optimiser on is clearly below `min_speedup`."""
+    if threads < 1:
+        raise BadInput(f"--threads must be 1 or more, not {threads}")
+    if min_speedup is not None and not 0 < min_speedup < math.inf:
+        raise BadInput(f"--min-speedup must be a number above 0, not {min_speedup}")
+    if plot is not None:
+        from bnfold.commands.bench import plotting  # matplotlib is slow to import
+
+        plotting.check_format(Path(plot))
+    runtime = ProviderRuntime(tuple(custom_ops), threads=threads, on=find_provider(provider, provider_options, plugin))
+    first, second = load(original), load(other)
+    refuse_to_overwrite(
+        plot, original, other, *first.file.data_files, *second.file.data_files, inputs, plugin, *runtime.custom_ops
+    )
+    names = pair_inputs(first.model, second.model, by_position)
+    Analysis(second.model)  # refuses a model that is past the limits
+    report = measure(first, second.file, runtime, input_shapes, inputs, seed, names)
+    if plot is not None:
+        plotting.draw(report, (first.file.name, second.file.name), Path(plot))
+    timing = report.optimiser_on
+    if min_speedup is not None and timing.interval[1] * NOISE < min_speedup:
+        raise CheckFailed(f"the speed-up of {timing.speedup:.2f}x is below --min-speedup {min_speedup:g}", report)
+    return report
+
+
+def measure(
+    original: Document,
+    other: ModelFile,
+    runtime: ProviderRuntime,
+    input_shapes: ShapesLike,
+    inputs: ArraysLike,
+    seed: int,
+    other_names: Mapping[str, str] = {},
+) -> BenchReport:
+    """`other_names` gives the name that an input of the original has in the other model, if that differs."""
+    feeder = Feeder(original.model.graph, Analysis(original.model), input_shapes, inputs, seed)
+    feeds = feeder.example(runtime.open(original.file))
+    renamed = {other_names.get(name, name): array for name, array in feeds.items()}
+    contestants = [Contestant(original.file, feeds), Contestant(other, renamed)]
+    on, off = (race(contestants, replace(runtime, optimise=flag)) for flag in (True, False))
+    return BenchReport(on, off, runtime.on.name, runtime.threads, {name: array.shape for name, array in feeds.items()})
