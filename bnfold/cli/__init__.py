@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +46,7 @@ main.add_command(export)
 @options.tolerance_option
 @options.input_options
 @options.custom_ops_option
-@reporting(render.show_folds)
+@reporting(render.or_batch(render.show_fold))
 def fold(model: Path | tuple[Path, ...], output: str | None, **settings: Any) -> FoldReport | BatchReport:
     """Fold, verify, and only then write MODEL.folded.onnx. Takes several models too, or a folder of them.
 
@@ -65,7 +64,7 @@ def fold(model: Path | tuple[Path, ...], output: str | None, **settings: Any) ->
 @options.models_argument
 @options.rewrite_options
 @options.opset_option
-@reporting(partial(render.show_folds, in_full=True))
+@reporting(render.or_batch(render.show_inspection))
 def inspect(model: Path | tuple[Path, ...], **settings: Any) -> FoldReport | BatchReport:
     """Say what fold would do with each BatchNorm, and write nothing. Takes several models too.
 

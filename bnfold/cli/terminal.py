@@ -16,10 +16,12 @@ from bnfold.text import printable
 _STYLES: dict[str, dict[str, Any]] = {"bold": {"bold": True}, "dim": {"dim": True}}
 
 
-def say(text: str, style: str = "", err: bool = False) -> None:
+def say(text: str, style: str = "", err: bool = False, width: int | None = None) -> None:
     """Print one line. `style` has the words "bold", "dim" or a colour, and shows only on a terminal."""
     encoding = (sys.stderr if err else sys.stdout).encoding
     line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    if width and len(line) > width:  # the two ends of a name or a sentence tell the most
+        line = f"{line[: width // 2]}...{line[width // 2 + 3 - width :]}"
     click.secho(
         line, err=err, **{key: on for word in style.split() for key, on in _STYLES.get(word, {"fg": word}).items()}
     )

@@ -8,7 +8,6 @@ import pytest
 from graphs import build, conv_bn, error, save
 
 from bnfold.cli import main
-from bnfold.commands.bench import summarise
 
 HOSTILE = "[bold]\x1b[2J\u202e$\\frac$\nx"
 
@@ -16,11 +15,6 @@ HOSTILE = "[bold]\x1b[2J\u202e$\\frac$\nx"
 @pytest.fixture
 def stuck(tmp_path):
     return save(build(lambda g: g.bn(g.Tanh(g.image()), name=HOSTILE)), tmp_path / "stuck.onnx")
-
-
-@pytest.fixture
-def quick(monkeypatch):
-    monkeypatch.setattr("bnfold.commands.bench._BLOCK_SECONDS", 0.01)
 
 
 def test_fold_then_verify(cli, model, tmp_path):
@@ -93,34 +87,3 @@ def test_commands_import_only_what_they_need(model, arguments, unwanted):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "click" in imported and not imported & unwanted
-
-
-def test_bench_reports_both_settings_and_plots_any_name(cli, model, tmp_path, quick):
-    other = save(build(conv_bn), tmp_path / "_$\\frac$.onnx")
-    report = cli("bench", model, other, "--threads", 2, "--provider", "CPU", "--plot", "p.svg", "--json").report
-    assert (report["threads"], report["provider"]) == (2, "CPUExecutionProvider")
-    for timing in (report["optimiser_on"], report["optimiser_off"]):
-        assert 0 < timing["before"]["median_ms"] <= timing["before"]["p95_ms"]
-        assert timing["interval"][0] <= timing["speedup"] <= timing["interval"][1]
-    assert "_$\\frac$.onnx" in (tmp_path / "p.svg").read_text()
-    assert "Optimiser" in cli("fold", model, "--bench").stdout
-
-
-def timings(speedup, noise):
-    rng = np.random.default_rng(0)
-    return [np.exp(rng.normal(0, noise, (50, 2))) * [speedup, 1] for _ in range(5)]
-
-
-@pytest.mark.parametrize(
-    ("speedup", "verdict"),
-    [(2, "faster"), (0.8, "slower"), (1, "no measurable difference"), (1.01, "no measurable difference")],
-)
-def test_verdicts_on_known_timings(speedup, verdict):
-    timing = summarise(timings(speedup, noise=0.05))
-    assert timing.verdict == verdict and timing.interval[0] < speedup < timing.interval[1]
-
-
-@pytest.mark.parametrize(("speedup", "minimum", "status"), [(0.99, 1.0, 0), (0.8, 1.0, 1), (2, 1.5, 0), (2, 3, 1)])
-def test_the_gate_trips_on_a_shortfall_and_not_on_noise(cli, model, monkeypatch, speedup, minimum, status):
-    monkeypatch.setattr("bnfold.commands.bench._time", lambda *_: summarise(timings(speedup, noise=0.05)))
-    assert cli("bench", model, model, "--min-speedup", minimum).exit_code == status

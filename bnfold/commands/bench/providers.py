@@ -9,8 +9,10 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from bnfold.check.runtime import Runtime, Session
-from bnfold.errors import BadInput, root_cause
+from bnfold.errors import BadInput, CouldNotVerify, root_cause
 from bnfold.files.load import ModelFile
 
 ProviderOptions = Mapping[str, object] | Iterable[str]
@@ -19,6 +21,7 @@ CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 _TENSORRT = "TensorrtExecutionProvider"
 _REMOTE = "AzureExecutionProvider"  # only calls models in the cloud, and would leave every node to the CPU
+_TRIVIAL = '<ir_version: 8, opset_import: ["" : 13]> trivial (float[4] x) => (float[4] y) { y = Relu(x) }'
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,12 @@ def find_provider(name: str, options: ProviderOptions, plugin: str | os.PathLike
         raise BadInput(f"onnxruntime has no provider '{name}' here, only {', '.join(offered)}{cause}")
     if found in (_CUDA, _TENSORRT) and plugin is None:
         ort.preload_dlls()  # finds the CUDA libraries that pip has installed
-    return Provider(found, _parsed(options), offered[found])
+    provider = Provider(found, _parsed(options), offered[found])
+    try:  # on a model that any provider takes, so that the user's own is not blamed
+        ProviderRuntime(on=provider).open(ModelFile(found, onnx.parser.parse_model(_TRIVIAL).SerializeToString()))
+    except CouldNotVerify as failure:
+        raise BadInput(str(failure)) from None
+    return provider
 
 
 def _short(name: str) -> str:

@@ -1,0 +1,45 @@
+"""The lines of `verify` and `bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from bnfold.cli.render.lines import Line, plural, shapes
+
+if TYPE_CHECKING:
+    from bnfold.reports import BenchReport, Latency, VerifyReport
+
+_CPU = "CPUExecutionProvider"
+
+
+def verification(report: VerifyReport) -> Iterator[Line]:
+    yield Line("Verdict", report.verdict, "bold green" if report else "bold red")
+    if shown := report.first_mismatch or report.worst:
+        yield Line("Error", f"{shown.error:.1e} (tolerance {shown.tolerance:.1e}) at '{shown.tensor}'")
+        yield Line("Compared", f"{plural(report.tensors_compared, 'tensor')}, on {shapes(*report.input_shapes)}")
+    if report and report.reason:
+        yield Line("Note", report.reason, "yellow")
+
+
+def bench(report: BenchReport, inputs: str | None = None) -> Iterator[Line]:
+    setting = f"with {report.provider} and {plural(report.threads, 'thread')}"
+    yield Line("Timed", f"on {inputs or shapes(report.input_shapes)}, {setting}")
+    if report.provider != _CPU:
+        yield from _placement(report.optimiser_on.before, report.optimiser_on.after)
+    yield Line("Optimiser", f"{'before (median, p95)':<24}{'after (median, p95)':<24}speed-up (95% interval)", "dim")
+    for state, timing in (("on", report.optimiser_on), ("off", report.optimiser_off)):
+        before, after = (f"{each.median_ms:.4g}, {each.p95_ms:.4g} ms" for each in (timing.before, timing.after))
+        low, high = timing.interval
+        text = f"{before:<24}{after:<24}{timing.speedup:.2f}x ({low:.2f} to {high:.2f}), {timing.verdict}"
+        yield Line(f"  {state}", text, {"faster": "green", "slower": "red"}.get(timing.verdict, ""))
+
+
+def _placement(*models: Latency) -> Iterator[Line]:
+    before, after = (f"{each.nodes.get(_CPU, 0)} of {plural(sum(each.nodes.values()), 'node')}" for each in models)
+    fell = any(_CPU in each.nodes for each in models)
+    yield Line("On the CPU", f"{before} before, {after} after", "yellow" if fell else "")
+    if not all(each.on_device for each in models):
+        yield Line(
+            "Note", "inputs and outputs were in the host's memory, so any copying of them is timed too", "yellow"
+        )
