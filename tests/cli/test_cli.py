@@ -27,7 +27,8 @@ def test_fold_then_verify(cli, model, tmp_path):
 def test_inspect_gives_the_account_of_fold_and_writes_nothing(cli, model, tmp_path):
     inspected = cli("inspect", model, "--json").report
     assert list(tmp_path.iterdir()) == [model]
-    assert inspected["batchnorms"] == [{"name": "bn", "action": "folded", "detail": "into Conv 'conv'"}]
+    (outcome,) = inspected["batchnorms"]
+    assert outcome == {"name": "bn", "action": "folded", "detail": "into Conv 'conv'", "cause": None, "advice": None}
     assert inspected | {"output": "out.onnx"} == cli("fold", model, "-o", "out.onnx", "--no-verify", "--json").report
     assert inspected["after"]["bytes"] == (tmp_path / "out.onnx").stat().st_size
 
