@@ -12,11 +12,12 @@ from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import PRECISIONS, Precision
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import BATCHNORM, op
+from bnfold.graph.nodes import BATCHNORM, op, required
 from bnfold.graph.ops import quantised
 from bnfold.graph.ops.layers import LAYERS, output_axis, read_layer
 from bnfold.graph.ops.maps import MapNode, read_arithmetic, read_norm, read_sign
 from bnfold.graph.origins import Origins
+from bnfold.graph.storage import full_bytes, stored_bytes
 
 Parameters = Linear | Norm
 ABSORBERS = LAYERS | {BATCHNORM}  # the operators that have Parameters, and so can take in a map
@@ -76,6 +77,11 @@ class ModelView:
         if not self.is_editable(node):
             return None
         return read_arithmetic(self.analysis, node) or read_sign(self.analysis, node)
+
+    def would_grow(self, layer: ir.Node) -> bool:
+        """Whether new weights would enlarge the file, as the layer's own are shared, or stored in a narrow type."""
+        weights = required(layer, 1)
+        return stored_bytes(self.analysis, weights, private=True) < full_bytes(self.analysis, weights)
 
     def held(self, layer: Linear) -> Linear:
         """A layer whose weights are computed once. Those that stay on disk are computed anew, so as not to pile up."""

@@ -4,6 +4,7 @@ from bnfold.rewrite.edit import Pass
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.fold_maps import FoldMaps
 from bnfold.rewrite.passes.merge import MergeBranches
+from bnfold.rewrite.passes.reorder_channels import ReorderChannels
 from bnfold.rewrite.passes.tidy.layout import CancelLayout
 from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
 from bnfold.rewrite.passes.tidy.slices import DropIdleSlices
@@ -16,6 +17,7 @@ def stages(options: Options) -> list[list[type[Pass]]]:
         AbsorbPadding: options.tidy,
         # Merging sees through maps, while a fold might move one into a tensor that the branches share.
         MergeBranches: options.merge,
+        ReorderChannels: True,
         FoldMaps: True,
         CancelLayout: True,
     }

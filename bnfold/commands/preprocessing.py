@@ -1,0 +1,69 @@
+"""`--input-mean`, `--input-std` and `--reverse-channels`: plain nodes in front of the model, for folding to remove."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from bnfold.algebra.affine import Array
+from bnfold.errors import BadInput
+from bnfold.files.load import Document, reopen
+from bnfold.files.structure import graphs_of
+from bnfold.graph.preprocessing import Preprocessing
+from bnfold.reports import FoldReport
+
+PerChannel = str | float | Iterable[float] | None
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    """A `document` that takes raw input. It is the original as far as folding and checking go."""
+
+    document: Document
+    steps: Preprocessing | None = None
+    added_nodes: int = 0
+    added_bytes: int = 0
+
+    def raw(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The inputs that the preprocessing turns into `feeds`."""
+        return {**feeds, self.steps.input: self.steps.undo(feeds[self.steps.input])} if self.steps else {**feeds}
+
+    def discounted(self, report: FoldReport) -> FoldReport:
+        """The report, with a `before` that describes the user's file."""
+        old, numbers = report.before, sum(array.size for array in self.steps.constants.values()) if self.steps else 0
+        nodes, size = old.nodes - self.added_nodes, old.bytes - self.added_bytes
+        return replace(report, before=replace(old, nodes=nodes, bytes=size, parameters=old.parameters - numbers))
+
+
+def preprocessed(document: Document, mean: PerChannel, std: PerChannel, reverse: bool) -> Preprocessed:
+    """Takes the values as the user gave them. With none, the document stays as it is."""
+    if mean is None and std is None and not reverse:
+        return Preprocessed(document)
+    means, stds = _numbers("--input-mean", mean, default=0), _numbers("--input-std", std, default=1)
+    if stds.min() <= 0:
+        raise BadInput(f"--input-std divides the input, so it must be positive, not {stds.min():g}")
+    if 1 < means.size != stds.size > 1:
+        raise BadInput(f"--input-mean has {means.size} values, but --input-std has {stds.size}")
+    steps = Preprocessing.of(document.model, means, stds, reverse)
+    if not (nodes := steps.nodes(document.model)):
+        return Preprocessed(document)
+    proto = onnx.ModelProto.FromString(document.file.data)  # type: ignore[arg-type]
+    for node in (node for graph in graphs_of(proto.graph) for node in graph.node):
+        node.input[:] = [nodes[-1].output[0] if name == steps.input else name for name in node.input]
+    for index, node in enumerate(nodes):
+        proto.graph.node.insert(index, node)
+    result = reopen(replace(document.file, source=proto.SerializeToString()))
+    return Preprocessed(result, steps, len(nodes), result.file.size - document.file.size)
+
+
+def _numbers(flag: str, given: PerChannel, default: float) -> Array:
+    items = re.findall(r"[^\s,;()\[\]]+", given) if isinstance(given, str) else default if given is None else given
+    try:
+        numbers = np.ravel(np.asarray(items, np.float64))
+    except (TypeError, ValueError):
+        numbers = np.array([])
+    if not numbers.size or not np.isfinite(numbers).all():
+        raise BadInput(f"{flag} takes one number, or one for each channel as in 123.7,116.3,103.5, not {given!r}")
+    return numbers
