@@ -13,6 +13,7 @@ from bnfold.commands.attempts import Checking, dry_run, rewrite
 from bnfold.commands.batch import Models, Output, PathLike, for_each
 from bnfold.commands.bench import measure
 from bnfold.commands.bench.providers import ProviderRuntime
+from bnfold.commands.preprocessing import PerChannel, preprocessed
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelLike, load, reopen
@@ -21,9 +22,6 @@ from bnfold.reports import BatchReport, FoldReport
 from bnfold.rewrite.options import Options
 
 _log = logging.getLogger("bnfold")
-
-
-PerChannel = str | float | Iterable[float] | None
 
 
 @overload
@@ -73,12 +71,12 @@ def fold(
     checking = Checking(tolerance, input_shapes, inputs, seed, runtime := Runtime(tuple(custom_ops)))
 
     def fold_one(model: ModelLike, target: Path | None) -> FoldReport:
-        document = _open(model)
-        source = document.file
+        given = preprocessed(_open(model), input_mean, input_std, reverse_channels)
+        source = given.document.file
         refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
         with drafting(target) if target else nullcontext() as draft:
             try:
-                report, file = rewrite(document, options, draft, checking if verify else None)
+                report, file = rewrite(given.document, options, draft, checking if verify else None)
             except CouldNotVerify as failure:
                 raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
             if bench:
@@ -89,7 +87,7 @@ def fold(
                     ),
                 )
             notes = draft.publish() if draft else ()
-        return replace(report, output=target, notes=report.notes + notes)
+        return replace(given.discounted(report), output=target, notes=report.notes + notes)
 
     return for_each(model, output, fold_one)
 
@@ -127,7 +125,12 @@ def inspect(
         as_conv=as_conv,
         require_all=require_all,
     )
-    return for_each(model, None, lambda each, _: dry_run(_open(each), options))
+
+    def inspect_one(model: ModelLike, _target: Path | None) -> FoldReport:
+        given = preprocessed(_open(model), input_mean, input_std, reverse_channels)
+        return given.discounted(dry_run(given.document, options))
+
+    return for_each(model, None, inspect_one)
 
 
 def _patterns(keep: str | Iterable[str]) -> tuple[str, ...]:
