@@ -31,6 +31,17 @@ class Net(nn.Module):
         return self.bn(self.fc(self.dropout(self.block(x).mean((2, 3)))))
 
 
+class Around(nn.Module):
+    """A block, and any function of its output."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.block, self.function = Block(3, 4), function
+
+    def forward(self, x):
+        return self.function(self.block(x))
+
+
 def trained(module, seed=0):
     """The module in eval mode, with weights and statistics that no freshly built one has."""
     generator = torch.Generator().manual_seed(seed)

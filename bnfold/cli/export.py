@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bnfold.cli.options import FILE, input_options, output_option, reporting, tolerance_option
-from bnfold.cli.render import say, show_fold, show_verification
+from bnfold.cli.options import FILE, input_options, output_option, rewrite_options, tolerance_option
+from bnfold.cli.render import show_fold, show_verification
+from bnfold.cli.reporting import reporting
+from bnfold.cli.terminal import say
 from bnfold.errors import BadInput
 
 if TYPE_CHECKING:
@@ -24,6 +26,9 @@ def _show(report: ExportReport) -> None:
         _show_recalibration(report.recalibration)
     if report.outputs:
         say(f"Exported    {_signature(report.inputs)} -> {_signature(report.outputs)}, opset {report.opset}")
+        say(f"Types       {', '.join(f'{name} {kind}' for name, kind in report.types.items())}")
+    if report.metadata:
+        say(f"Metadata    {', '.join(report.metadata)}")
     if report.fold:
         show_fold(report.fold)
     elif report.outputs:
@@ -71,12 +76,19 @@ def _movement(layer: Movement) -> str:
 @click.option(
     "--model",
     metavar="SPEC",
-    help="The architecture: file.py:Name, package.module:Name, torchvision:NAME or timm:NAME.",
+    help="The architecture: file.py:Name, package.module:Name, torchvision:NAME, timm:NAME or transformers:CLASS.",
 )
 @click.option("--model-arg", "model_args", metavar="KEY=VALUE", multiple=True, help="An argument for it. Repeatable.")
 @click.option("--key", metavar="KEY", help="Which weights to take, as in ema or state_dict.model.")
 @click.option("--trust", is_flag=True, help="Let the checkpoint run code. TorchScript and .pt2 files need this.")
 @input_options
+@click.option(
+    "--input-type", "input_types", metavar="[NAME:]TYPE", multiple=True, help="Such as lengths:int64. Repeatable."
+)
+@click.option(
+    "--outputs", metavar="NAME[=NEW],...", multiple=True, help="Keep only these outputs, by name or position."
+)
+@click.option("--metadata", metavar="KEY=VALUE", multiple=True, help="Add this to the file's metadata. Repeatable.")
 @tolerance_option
 @click.option("--fixed-batch", is_flag=True, help="Keep the batch size of the input shape, instead of leaving it open.")
 @click.option("--one-path", is_flag=True, help="Promise that every input takes the same path through Python's ifs.")
@@ -87,7 +99,8 @@ def _movement(layer: Movement) -> str:
 @click.option("--samples", type=int, metavar="N", help="Recalibrate on the first N samples only.")
 @click.option("--batch-size", type=int, metavar="N", help="Rows of DATA to run at once.  [default: 32]")
 @click.option("--device", metavar="DEVICE", help="Where to recalibrate, as in cuda.  [default: cpu]")
-@click.option("--fold", is_flag=True, help="Fold too, and write only the folded model.")
+@click.option("--fold", is_flag=True, help="Fold too, and write only the folded model. The options below need this.")
+@rewrite_options
 @reporting(_show)
 def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportReport:
     """Write CHECKPOINT as ONNX, in eval mode with its BatchNorms intact, checked against PyTorch.
@@ -95,6 +108,7 @@ def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportRepor
     \b
     Examples:
       bnfold export model.pt
+      bnfold export resnet-50/ --fold
       bnfold export last.ckpt --model net.py:Net --input-shape 1,3,224,224
       bnfold export best.pth --model timm:resnet50 --key ema --fold
     """

@@ -1,33 +1,43 @@
-"""`export`: load, convert, check against PyTorch, and only then write."""
+"""`export`: load, convert, fold, check against PyTorch, and only then write."""
 
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 from torch import nn
 
 from bnfold.check.user_inputs import ShapesLike
-from bnfold.commands.recalibrate import settle
-from bnfold.errors import BadInput, BnfoldError
+from bnfold.commands import fold as folding
+from bnfold.commands.preprocessing import preprocessed
+from bnfold.errors import BadInput, BnfoldError, owns_its_faults
+from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.encode import in_memory
+from bnfold.files.load import load
 from bnfold.files.save import drafting
 from bnfold.graph.interface import fed_inputs
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
-from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments, refuse_to_overwrite
-from bnfold.pytorch.export.conversion import Conversion, Converting
-from bnfold.pytorch.export.converters import DEFAULT_OPSET
-from bnfold.pytorch.export.inputs import InputsLike, describe
+from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
+from bnfold.pytorch.checkpoints.flags import MissingFlag
+from bnfold.pytorch.export.checked_export import CheckedExport, Exported, ExportOptions
+from bnfold.pytorch.export.exporters import DEFAULT_OPSET
+from bnfold.pytorch.export.input_types import TypesLike, with_types
+from bnfold.pytorch.export.inputs import NO_SHAPE, InputsLike, describe
+from bnfold.pytorch.export.outputs import OutputsLike
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
 from bnfold.pytorch.recalibration.ranks import joined
+from bnfold.pytorch.recalibration.settle import settle
 from bnfold.pytorch.user_code import hosting
 from bnfold.reports import ExportReport, FoldReport, Shape, VerifyReport
 
 
+@owns_its_faults
 def export(
     checkpoint: CheckpointLike,
     output: str | os.PathLike[str] | None = None,
@@ -37,7 +47,10 @@ def export(
     key: str | None = None,
     trust: bool = False,
     input_shapes: ShapesLike = (),
+    input_types: TypesLike = (),
     inputs: InputsLike | None = None,
+    outputs: OutputsLike = (),
+    metadata: Mapping[str, object] | Iterable[str] = (),
     fixed_batch: bool = False,
     one_path: bool = False,
     seed: int = 0,
@@ -48,33 +61,53 @@ def export(
     batch_size: int = DEFAULT_BATCH_SIZE,
     device: str = "cpu",
     fold: bool = False,
+    **fold_options: Any,
 ) -> ExportReport:
     """Convert a checkpoint, a module or a state dict to ONNX, in eval mode and checked against PyTorch.
 
     The model is written to `output`, or without one is returned as `report.model`. The other arguments are the
-    options of `bnfold export`. Raises BadInput, CheckFailed or CouldNotVerify, and then writes nothing.
+    options of `bnfold export`. Raises a BnfoldError, and then writes nothing.
     """
     if recalibrate is None and (samples is not None or device != "cpu" or batch_size != DEFAULT_BATCH_SIZE):
         raise BadInput("--samples, --batch-size and --device apply to --recalibrate DATA, which is not given")
+    _check_fold_options(fold_options, fold)
+    options = ExportOptions(
+        opset=opset,
+        fixed_batch=fixed_batch,
+        one_path=one_path,
+        outputs=outputs,
+        metadata=_parse_metadata(metadata),
+        tolerance=tolerance,
+        seed=seed,
+    )
     target = None if output is None else Path(output)
+    is_described = input_shapes not in ((), [], {}) or inputs is not None or recalibrate is not None
     group = nullcontext() if recalibrate is None else joined()  # the data's own code may need it
     with hosting(), group, TemporaryDirectory(prefix="bnfold-") as folder:
-        loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
+        try:
+            loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
+        except MissingFlag as failure:
+            also = "" if is_described or failure.knows_inputs else f". Also, {NO_SHAPE}"
+            raise BadInput(f"{failure}{also}") from None
         data = None if recalibrate is None else Data(recalibrate, loaded.module, samples, batch_size, seed)
-        described = describe(loaded, input_shapes, inputs, data and data.example())
+        described = with_types(describe(loaded, input_shapes, inputs, data and data.example()), input_types)
         # Whatever can be refused is refused before recalibration, which can take hours.
+        refuse_to_overwrite(target, *loaded.files, data and data.file, inputs)
         with drafting(target or Path(folder, "model.onnx")) as draft:
-            refuse_to_overwrite(draft.target, loaded.file, data and data.file, inputs)
-            converting = Converting(loaded, opset, one_path, tolerance, seed, draft, Path(folder))
+            _refuse_to_replace_another_kind(draft.target)
+            exporting = CheckedExport(loaded, options, draft, Path(folder))
             statistics = settle(loaded, data, device) if data else None
-            report = ExportReport(loaded.format, loaded.architecture, loaded.key, statistics, loaded.notes)
+            advice = loaded.conventions.example_notes if not is_described else ()
+            report = ExportReport(loaded.format, loaded.architecture, loaded.key, statistics, loaded.notes + advice)
             if statistics and statistics.rank:
                 return report
             try:
-                result = converting.run(described, fixed_batch)
+                result = exporting.run(described)
                 report = _with_graph(report, result)
                 if fold:
-                    folded, result = converting.fold(result, described)
+                    fold_options |= {"tolerance": tolerance, "seed": seed}
+                    has_values = any(item.has_values for item in described)
+                    folded, result = _fold(result, exporting, Path(folder), has_values, fold_options)
                     report = replace(report, fold=folded)
             except BnfoldError as failure:
                 failure.report = _with_findings(report, failure.report)
@@ -85,23 +118,71 @@ def export(
             return replace(report, output=target, notes=report.notes + draft.publish())
 
 
-def _with_graph(report: ExportReport, result: Conversion) -> ExportReport:
+def _check_fold_options(options: Mapping[str, object], fold: bool) -> None:
+    rewrite_options = signature(folding.inspect).parameters  # it takes no others
+    for name, value in options.items():
+        if name not in rewrite_options:
+            raise BadInput(f"export has no option '{name}'")
+        default = rewrite_options[name].default
+        if not fold and value is not default and not (isinstance(value, tuple | list) and not value):
+            flag = f"--{'no-' if default is True else ''}{name.replace('_', '-')}"
+            raise BadInput(f"{flag} applies to --fold, which is not given")
+
+
+def _parse_metadata(metadata: Mapping[str, object] | Iterable[str]) -> dict[str, str]:
+    if isinstance(metadata, Mapping):
+        return {str(key): str(value) for key, value in metadata.items()}
+    parts = [text.partition("=") for text in ([metadata] if isinstance(metadata, str) else metadata)]
+    if wrong := ["".join(part) for part in parts if not (part[0].strip() and part[1])]:
+        raise BadInput(f"--metadata takes KEY=VALUE, not '{wrong[0]}'")
+    return {key.strip(): value for key, _, value in parts}
+
+
+def _refuse_to_replace_another_kind(target: Path) -> None:
+    """Nobody can tell what the user's code reads: its own source, what that imports, settings, data."""
+    with suppress(FileNotFoundError), target.open("rb") as file:
+        if target.resolve().suffix.lower() != ".onnx" and file.read(1) not in (b"", b"\x08"):
+            raise BadInput(f"cannot write {target}: that would overwrite a file that is no ONNX model")
+
+
+def _fold(
+    exported: Exported, exporting: CheckedExport, scratch: Path, has_values: bool, options: dict[str, Any]
+) -> tuple[FoldReport, Exported]:
+    plain, folded = scratch / "plain.onnx", scratch / "folded.onnx"
+    with drafting(plain) as copy:
+        copy.write(exported.model)
+        copy.publish()
+    steps = options.get("input_mean"), options.get("input_std"), options.get("reverse_channels", False)
+    feeds = list(map(preprocessed(load(plain), *steps).raw, exported.feeds))
+    shapes = {name: array.shape for name, array in feeds[0].items()}  # given these alone, it tries two batch sizes
+    try:
+        report = folding.fold(plain, folded, input_shapes=shapes, inputs=feeds[0] if has_values else None, **options)
+    except BnfoldError as failure:
+        failure.args = (f"the export is sound, but `bnfold fold` fails on it: {failure}",)
+        raise
+    return replace(report, output=None), exporting.check(load(folded).model, feeds, exported.expected)
+
+
+def _with_graph(report: ExportReport, result: Exported) -> ExportReport:
     graph = result.model.graph
     return replace(
         report,
         notes=report.notes + result.notes,
-        inputs=_shapes(fed_inputs(graph)),
-        outputs=_shapes(graph.outputs),
+        inputs={str(value.name): _shape(value) for value in fed_inputs(graph)},
+        outputs={str(value.name): _shape(value) for value in graph.outputs},
+        types={name: str(array.dtype) for name, array in (result.feeds[0] | result.expected[0]).items()},
+        metadata=dict(result.model.metadata_props),
         opset=graph.opset_imports[""],
         batchnorms=sum(node.op_type == "BatchNormalization" for node in graph.all_nodes()),
     )
+
+
+def _shape(value: ir.Value) -> Shape:
+    dims = enumerate(value.shape or ())
+    return tuple(size if isinstance(size, int) else size.value or ("?" if axis else "batch") for axis, size in dims)
 
 
 def _with_findings(report: ExportReport, findings: object) -> ExportReport | None:
     if isinstance(findings, VerifyReport):
         return replace(report, verification=findings)
     return replace(report, fold=findings) if isinstance(findings, FoldReport) else None
-
-
-def _shapes(values: Sequence[ir.Value]) -> dict[str, Shape]:
-    return {str(v.name): tuple(size if isinstance(size, int) else str(size) for size in v.shape or ()) for v in values}

@@ -14,7 +14,7 @@ from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
 from bnfold.pytorch.recalibration.ranks import joined
 from bnfold.pytorch.recalibration.settle import settle
-from bnfold.pytorch.user_code import hosting
+from bnfold.pytorch.user_code import hosting, imported_files
 from bnfold.reports import RecalibrationReport
 
 
@@ -41,7 +41,7 @@ def recalibrate(
     with hosting(), joined():  # the data's own code may need the process group
         loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
         stream = Data(data, loaded.module, samples, batch_size, seed)
-        refuse_to_overwrite(output, loaded.file, stream.file)
+        refuse_to_overwrite(output, *loaded.files, stream.file, *imported_files())
         report = settle(loaded, stream, device)
     if output is None:
         return replace(report, model=loaded.module)

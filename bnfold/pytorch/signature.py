@@ -1,8 +1,7 @@
-"""Calling a module with named tensors, and naming the tensors that it returns."""
+"""Calling a module with named tensors."""
 
-import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -62,27 +61,3 @@ def as_input(values: Any) -> Tensor:
         values = torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
     tensor = torch.as_tensor(values).detach()
     return tensor.float() if tensor.is_floating_point() else tensor
-
-
-def named_outputs(result: object) -> Tensors:
-    """The tensors in a result, named by their keys and fields, or else `output`, `output_0` and so on."""
-    outputs: Tensors = {}
-    for path, tensor in _leaves(result, ()):
-        name = "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
-        outputs[name if name not in outputs else f"{name}_{len(outputs)}"] = tensor
-    return outputs
-
-
-def _leaves(result: Any, path: tuple[object, ...]) -> Iterator[tuple[tuple[object, ...], Tensor]]:
-    if hasattr(result, "_asdict"):
-        result = result._asdict()
-    elif dataclasses.is_dataclass(result):
-        result = vars(result)
-    if isinstance(result, Tensor):
-        yield path, result
-    elif isinstance(result, Mapping):
-        for key, value in result.items():
-            yield from _leaves(value, (*path, int(key) if str(key).isdecimal() else key))
-    elif isinstance(result, list | tuple):
-        for index, value in enumerate(result):
-            yield from _leaves(value, (*path, index) if len(result) > 1 else path)

@@ -1,5 +1,6 @@
 """Finding the user's own code, and running it or PyTorch's without a traceback or a page of logs."""
 
+import difflib
 import importlib
 import importlib.util
 import logging
@@ -18,7 +19,7 @@ _borrowed_names: set[str] = set()  # in sys.modules
 
 
 @contextmanager
-def blaming(what: str, advice: str = "") -> Iterator[None]:
+def blaming(what: str, advice: str = "", failure: type[BadInput] = BadInput) -> Iterator[None]:
     """Foreign code can raise anything, or exit. Whatever it does becomes one message that starts with `what`."""
     try:
         yield
@@ -27,7 +28,7 @@ def blaming(what: str, advice: str = "") -> Iterator[None]:
     except SystemExit as error:
         raise BadInput(f"{what}: it exits. Put a script's own work under `if __name__ == '__main__'`") from error
     except Exception as error:
-        raise BadInput(f"{what}: {root_cause(error).rstrip('.')}{advice and '. '}{advice}") from error
+        raise failure(f"{what}: {root_cause(error).rstrip('.')}{advice and '. '}{advice}") from error
 
 
 @contextmanager
@@ -67,11 +68,41 @@ def find(spec: str, for_workers: bool = False) -> Definition:
     import_from_working_folder()
     with blaming(f"cannot import {home}"):
         is_file = home.endswith(".py")
-        names = vars(_run_file(Path(home).expanduser(), for_workers) if is_file else importlib.import_module(home))
-    if not callable(target := names.get(name)):
-        own = [key for key, value in names.items() if getattr(value, "__module__", None) == names["__name__"]]
-        raise BadInput(f"{home} has no class or function '{name}'; it defines {listing(own) or 'none'}")
-    return Definition(target, names)
+        module = _run_file(Path(home).expanduser(), for_workers) if is_file else importlib.import_module(home)
+    target: Any = module
+    with blaming(f"cannot import {name} from {home}"):
+        for part in name.split("."):
+            target = _member(owner := target, part)
+            if target is None:
+                break
+    if not callable(target):
+        raise BadInput(f"{home} has no class or function '{name}'{_alternatives(owner, part)}")
+    return Definition(target, vars(module))
+
+
+def _member(owner: Any, name: str) -> object:
+    """An attribute, which a library may import only when asked, or else a package's submodule."""
+    found = getattr(owner, name, None)
+    if found is None and hasattr(owner, "__path__") and importlib.util.find_spec(f"{owner.__name__}.{name}"):
+        return importlib.import_module(f"{owner.__name__}.{name}")
+    return found
+
+
+def _alternatives(owner: Any, name: str) -> str:
+    own = [key for key, value in getattr(owner, "__dict__", {}).items() if _is_defined_in(owner, value)]
+    if own and not hasattr(owner, "__path__"):
+        return f"; it defines {listing(own)}"
+    similar = difflib.get_close_matches(name, dir(owner))
+    return f"; the nearest names are {listing(similar)}" if similar else ""
+
+
+def _is_defined_in(owner: object, value: object) -> bool:
+    return callable(value) and getattr(value, "__module__", None) == getattr(owner, "__name__", "")
+
+
+def imported_files() -> list[str | None]:
+    """The source of every module in use, which takes in the user's files and whatever they import."""
+    return [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
 
 
 def _run_file(path: Path, for_workers: bool) -> ModuleType:

@@ -51,6 +51,8 @@ class ExportReport:
     notes: tuple[str, ...]
     inputs: dict[str, Shape] = field(default_factory=dict)
     outputs: dict[str, Shape] = field(default_factory=dict)
+    types: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)
     opset: int | None = None
     batchnorms: int | None = None
     bytes: int | None = None

@@ -5,7 +5,7 @@ import io
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -14,13 +14,16 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from bnfold.errors import BadInput
-from bnfold.pytorch.checkpoints import architecture, formats, weights
-from bnfold.pytorch.checkpoints.architecture import SPEC, Architecture
-from bnfold.pytorch.checkpoints.unpickling import TRUST, missing_code
+from bnfold.pytorch.checkpoints import folders, formats, sources, state_dicts, weights
+from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments, parse_arguments
+from bnfold.pytorch.checkpoints.flags import SPEC, TRUST, MissingFlag
+from bnfold.pytorch.checkpoints.rebuilding import missing_code
+from bnfold.pytorch.checkpoints.sources.source import Conventions
+from bnfold.pytorch.checkpoints.weights import Weights
 from bnfold.pytorch.user_code import blaming, import_from_working_folder, listing
 
 CheckpointLike = str | os.PathLike[str] | nn.Module | ExportedProgram | Mapping[str, object]
-ModelArguments = Mapping[str, object] | Iterable[str]
+ModelArguments = Arguments | Iterable[str]
 
 log = logging.getLogger("bnfold")
 
@@ -30,9 +33,10 @@ class Checkpoint:
     module: nn.Module
     architecture: str
     key: str | None = None
+    conventions: Conventions = field(default_factory=Conventions)
     program: ExportedProgram | None = None
     format: str = "memory"
-    file: Path | None = None
+    files: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
@@ -41,45 +45,36 @@ class Checkpoint:
         return self.program is not None or isinstance(self.module, torch.jit.ScriptModule)
 
 
-def refuse_to_overwrite(output: Path, *sources: object) -> None:
-    for source in sources:
-        if (
-            isinstance(source, str | os.PathLike)
-            and output.exists()
-            and Path(source).exists()
-            and output.samefile(source)
-        ):
-            raise BadInput(f"the output would overwrite {source}: name another file with -o")
-
-
 def load(
     source: CheckpointLike, model: str | nn.Module | None, model_args: ModelArguments, key: str | None, trust: bool
 ) -> Checkpoint:
     log.info("loading the checkpoint")
     if not isinstance(source, str | os.PathLike | nn.Module | ExportedProgram | Mapping):
         raise BadInput(f"expected a path, a module or a state dict, not {type(source).__name__}")
-    arguments = dict(model_args) if isinstance(model_args, Mapping) else architecture.parse_arguments(model_args)
-    network = None
+    arguments = dict(model_args) if isinstance(model_args, Mapping) else parse_arguments(model_args)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    folder = path and folders.folder_of(path)
     if isinstance(model, nn.Module):
-        network = Architecture(type(model).__name__, lambda: _copy(weights.unwrapped(model)), arguments)
-    elif model is not None:
-        network = architecture.from_spec(model, arguments)
-
+        network: Architecture | None = Architecture(type(model).__name__, lambda: _copy(model), arguments)
+    else:
+        network = sources.architecture(model, folder, arguments)
     if trust:
         import_from_working_folder()
-    if isinstance(source, str | os.PathLike):
-        file = formats.weights_file(Path(source))
-        kind = formats.identify(file)
-        if not network and file.name in formats.HUB_FILES:
-            network = architecture.from_timm_config(file.with_name("config.json"), arguments)
-        content = formats.read(file, kind, trust, network.neighbours if network else {})
-        with blaming(f"cannot use what {file} holds"):
-            checkpoint = replace(_assemble(content, network, key, trust, borrowed=False), format=kind.value, file=file)
-    else:
-        checkpoint = _assemble(source, network, key, trust, borrowed=True)
+
+    checkpoint = _read(path, network, key, trust) if path else _assemble(source, network, key, trust, borrowed=True)
     if arguments and not network:
         raise BadInput(f"--model-arg has no model to go to: add {SPEC}")
-    return _ready(checkpoint)
+    return _ready(replace(checkpoint, files=folders.files_in(folder) if folder else (path,) if path else ()))
+
+
+def _read(path: Path, network: Architecture | None, key: str | None, trust: bool) -> Checkpoint:
+    if network and network.loads_its_weights:
+        if key:
+            raise BadInput(f"{network.name} finds its own weights, so leave --key out")
+        module = network.build()
+        return Checkpoint(module, network.name, None, sources.adopt(module, None), format="folder")
+    kind, content = formats.read(folders.weights_file(path), trust, network.neighbours if network else {})
+    return replace(_assemble(content, network, key, trust, borrowed=False), format=kind.value)
 
 
 def _assemble(
@@ -90,33 +85,48 @@ def _assemble(
             program = move_to_device_pass(_copy_program(content) if borrowed else content, "cpu")
             return Checkpoint(program.module(), "ExportedProgram", program=program)
         content = content.state_dict
+    key = key or sources.preferred_key(content)
     if not (found := weights.gather(content, key)):
         hint = "" if trust else f" that load without {TRUST}"
         raise BadInput(f"the checkpoint holds no tensors and no module{hint}")
     scope = weights.select(found, key) if key else found
     # The weights under --key can go into a module that is saved beside them.
-    modules = weights.modules_among(scope) or ([] if network else weights.modules_among(found))
-    modules = [saved for saved in modules if not network or network.describes(saved.module)]
-    saved = weights.only(modules).module if modules else None
-    missing = [] if saved is None else missing_code(saved)
+    whole = weights.modules_among(scope) or ([] if network else weights.modules_among(found))
+    whole = [saved for saved in whole if not network or network.describes(saved.module)]
+    saved = whole[0].module if whole else None
 
-    if saved is not None and not missing:
+    if saved is not None and not missing_code(saved):
         module, name = _copy(saved) if borrowed else saved, getattr(saved, "original_name", type(saved).__name__)
-        if len(scope) == 1 and scope[0].module is saved:
-            return Checkpoint(module, name, scope[0].key or None)
     elif network:
-        module, name = network.build(), network.name
-    elif missing:
-        hint = "" if trust else f", or if that code can be imported, {TRUST}"
-        raise BadInput(f"the saved module needs the code of {listing(missing, 3)}: add {SPEC}{hint}")
+        module, name, saved = network.build(), network.name, None
     else:
-        raise BadInput(f"the checkpoint holds weights but no architecture: add {SPEC}")
-    chosen = weights.best_for(module, scope)
-    weights.load(module, chosen, name)
-    return Checkpoint(weights.unwrapped(module), name, chosen.key or None)
+        raise _no_architecture(saved, scope, trust)
+    conventions = sources.adopt(module, content)
+    try:
+        if saved is not None and weights.only(whole) and len(scope) == 1 and scope[0].module is saved:
+            return Checkpoint(module, str(name), scope[0].key or None, conventions)
+        chosen = weights.best_for(module, scope)
+    except MissingFlag as failure:
+        failure.knows_inputs = conventions.example is not None
+        raise
+    state_dicts.load(module, chosen.tensors, name)
+    return Checkpoint(weights.unwrapped(module), str(name), chosen.key or None, conventions)
+
+
+def _no_architecture(saved: nn.Module | None, scope: list[Weights], trust: bool) -> MissingFlag:
+    need = f"the checkpoint holds weights but no architecture: add {SPEC}"
+    if saved is not None:
+        missing = missing_code(saved)
+        for source in filter(None, map(sources.source_of, missing)):
+            source.library()  # to say so, if it is not installed
+        hint = "" if trust else f", or if that code can be imported, {TRUST}"
+        need = f"the saved module needs the code of {listing(missing, 3)}: add {SPEC}{hint}"
+    knows_inputs = any(hasattr(saved, name) for name in ("example_input_array", "pretrained_cfg"))
+    return MissingFlag(". Also, ".join([need, *weights.likely_choice(scope)]), knows_inputs)
 
 
 def _copy(module: nn.Module) -> nn.Module:
+    module = weights.unwrapped(module)
     # Pruning and weight_norm leave computed tensors on a layer, which deepcopy refuses.
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     computed = {id(value): value.detach().clone() for value in attributes if torch.is_tensor(value) and value.grad_fn}

@@ -1,29 +1,23 @@
 """Telling a checkpoint's format by its content, and reading it."""
 
 import io
-import zipfile
 from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors.torch
 import torch
+from torch import serialization
 
 from bnfold.errors import BadInput
-from bnfold.pytorch.checkpoints.unpickling import TRUST, pickle_module
+from bnfold.files.lookalikes import what_it_is
+from bnfold.pytorch.checkpoints.flags import TRUST, MissingFlag
+from bnfold.pytorch.checkpoints.rebuilding import Rebuilder
+from bnfold.pytorch.checkpoints.unpickling import pickle_module
 from bnfold.pytorch.user_code import blaming
 
-HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-
-_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
-_LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the weights with `git lfs pull`",
-    b"<": "a web page; download the raw file instead",
-    b"\x1f\x8b": "a gzip archive; unpack it first",
-    b"\x89HDF": "an HDF5 file, as Keras writes",
-    b"\x08": "probably an ONNX model already; give it to `bnfold fold`",
-}
+_LEGACY_MAGIC = serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
 class Format(StrEnum):
@@ -36,67 +30,60 @@ class Format(StrEnum):
 
 
 _RUN_CODE = (Format.TORCHSCRIPT, Format.PT2, Format.PICKLE)
-# The first member that an archive has decides: the other two have a data.pkl, or can have.
-_ARCHIVE_MEMBERS = {"constants.pkl": Format.TORCHSCRIPT, "archive_format": Format.PT2, "data.pkl": Format.TORCH}
+# The first record that an archive has decides: the other two have a data.pkl, or can have.
+_RECORDS = {"constants.pkl": Format.TORCHSCRIPT, "archive_format": Format.PT2, "data.pkl": Format.TORCH}
 
 
-def weights_file(path: Path) -> Path:
-    """The path itself, or the weights in a model hub's folder."""
-    if not path.is_dir():
-        return path
-    for name in HUB_FILES:
-        if (path / name).exists():
-            return path / name
-    raise BadInput(f"{path} is a folder without {' or '.join(HUB_FILES)}; name the checkpoint file")
-
-
-def identify(path: Path) -> Format:
+def read(path: Path, trust: bool, own_names: Mapping[str, object]) -> tuple[Format, Any]:
+    """What the file holds, on the CPU. It is opened once, and the reader that tells its format also loads it."""
     if not path.is_file():
-        raise BadInput(
-            f"cannot read {path}: {'it is not a regular file' if path.exists() else 'there is no such file'}"
-        )
-    with blaming(f"cannot read {path}"), path.open("rb") as file:
-        start = file.read(64)
+        cause = "it is not a regular file" if path.exists() else "there is no such file"
+        raise BadInput(f"cannot read {path}: {cause}")
+    with blaming(f"cannot read {path}"):
+        file = path.open("rb")
+    with file:
+        kind, archive = _identify(path, file)
+        is_traced = kind is Format.TORCHSCRIPT and archive.has_record("traced_inputs.pkl")
+        if kind in _RUN_CODE and not trust:
+            raise MissingFlag(
+                f"{path} is a {kind} file, and loading one can run code. If you know its source, add {TRUST}",
+                knows_inputs=is_traced or kind is Format.PT2,
+            )
+        file.seek(0)
+        pickle, torch_readers = pickle_module(trust, own_names), vars(serialization)
+        advice = "" if trust or kind is Format.SAFETENSORS else f"It is damaged, or needs {TRUST}"
+        # Not torch.load, which would judge the file again, and might hand it to TorchScript.
+        with blaming(f"cannot read {path} as a {kind} file", advice):
+            match kind:
+                case Format.SAFETENSORS:
+                    return kind, safetensors.torch.load_file(path)
+                case Format.TORCHSCRIPT:
+                    return kind, torch.jit.load(file, "cpu", _restore_shapes=is_traced)  # type: ignore[no-untyped-call]
+                case Format.PT2:
+                    return kind, torch.export.load(file)
+                case Format.PICKLE:
+                    return kind, pickle.load(file)
+                case Format.TORCH:
+                    content = torch_readers["_load"](archive, "cpu", pickle, encoding="utf-8")
+                case Format.LEGACY:  # given a real file, torch first tries to unpack it as a tar archive
+                    content = torch_readers["_legacy_load"](io.BytesIO(file.read()), "cpu", pickle, encoding="utf-8")
+            return kind, content if trust else Rebuilder(own_names).rebuild(content)
+
+
+def _identify(path: Path, file: IO[bytes]) -> tuple[Format, Any]:
+    """The format, and for a zip archive torch's reader of it."""
+    start = file.read(256)
+    file.seek(0)
     if start.startswith(b"PK\x03\x04"):
-        members = _members(path)
-        for member, found in _ARCHIVE_MEMBERS.items():
-            if member in members:
-                return found
+        with blaming(f"{path} is cut short, damaged, or a zip archive that PyTorch did not write"):
+            archive: Any = torch._C.PyTorchFileReader(file)
+            for record, kind in _RECORDS.items():
+                if archive.has_record(record):
+                    return kind, archive
         raise BadInput(f"{path} is a zip archive that PyTorch did not write; unpack it and name the checkpoint")
     if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < 2**32:
-        return Format.SAFETENSORS
+        return Format.SAFETENSORS, None
     if start.startswith(b"\x80"):
-        return Format.LEGACY if _LEGACY_MAGIC in start else Format.PICKLE
-    kinds = [kind for magic, kind in _LOOKALIKES.items() if start.lstrip().startswith(magic)]
-    kind = kinds[0] if kinds else "damaged or in another format" if start else "empty"
-    raise BadInput(f"{path} is not a PyTorch checkpoint: it is {kind}")
-
-
-def _members(path: Path) -> set[str]:
-    with blaming(f"{path} is cut short or damaged"), zipfile.ZipFile(path) as archive:
-        return {name.partition("/")[2] for name in archive.namelist()}
-
-
-def read(path: Path, kind: Format, trust: bool, own_names: Mapping[str, object]) -> Any:
-    """What the file holds, on the CPU."""
-    if kind in _RUN_CODE and not trust:
-        raise BadInput(f"{path} is a {kind} file, and loading one can run code. If you know its source, add {TRUST}")
-    pickle = pickle_module(trust, own_names)
-    advice = "" if trust or kind is Format.SAFETENSORS else f"It is damaged, or needs {TRUST}"
-    # Open files, not paths: torch goes by the suffix of a path.
-    with blaming(f"cannot read {path} as a {kind} file", advice), path.open("rb") as file:
-        match kind:
-            case Format.TORCH:
-                return torch.load(file, "cpu", pickle, weights_only=False)
-            case Format.LEGACY:
-                # Given a real file, torch first tries to unpack it as a tar archive.
-                return torch.load(io.BytesIO(file.read()), "cpu", pickle, weights_only=False)
-            case Format.SAFETENSORS:
-                return safetensors.torch.load_file(path)
-            case Format.TORCHSCRIPT:
-                is_traced = "traced_inputs.pkl" in _members(path)
-                return torch.jit.load(file, "cpu", _restore_shapes=is_traced)  # type: ignore[no-untyped-call]
-            case Format.PT2:
-                return torch.export.load(file)
-            case Format.PICKLE:
-                return pickle.load(file)
+        return Format.LEGACY if _LEGACY_MAGIC in start[:64] else Format.PICKLE, None
+    other = "probably an ONNX model already; give it to `bnfold fold`" if start.startswith(b"\x08") else None
+    raise BadInput(f"{path} is not a PyTorch checkpoint: it is {other or what_it_is(start)}")

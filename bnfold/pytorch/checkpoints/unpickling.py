@@ -1,38 +1,28 @@
 """Reading a pickle without running its code.
 
-A pickle acts only through the classes and functions that it names, so it is never handed a real one. For tensors,
-containers and known layers it gets a sealed maker, and for anything else an inert placeholder.
+A pickle acts only through the classes and functions that it names, so it is never handed a real one. For tensors and
+containers it gets a sealed maker, and for everything else, known layers too, an inert placeholder. Only when the
+pickle has ended, and can no longer call or change anything, does `rebuilding` turn placeholders into layers.
 
 `torch.load(weights_only=True)` is not enough here. It rejects the dict subclasses and newer protocols that real
 checkpoints have, and lets a file call the constructor of any allowed class, some of which download or compile.
 """
 
-import codecs
-import enum
-import importlib
-import inspect
 import pickle
-import sys
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from types import SimpleNamespace
-from typing import IO, Any, ClassVar, Self, cast
+from typing import IO, Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import nn
 
 from bnfold.errors import BadInput
+from bnfold.pytorch.checkpoints import sources
+from bnfold.pytorch.checkpoints.flags import TRUST
 
-TRUST = "--trust, which lets the file run any code"
-
-_LAYER_PACKAGES = (
-    "torch.nn.modules", "torch.nn.utils.prune", "torch.nn.utils.spectral_norm", "torch.nn.utils.weight_norm",
-    "torchvision.models", "torchvision.ops", "timm.layers", "timm.models",
-)  # fmt: skip
-_TENSOR_FUNCTION_MODULES = ("torch.nn.functional", "torch._C._nn", "torchvision.ops.boxes", "timm.layers.activations")
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 # These would be inert like any other name. But no honest checkpoint has them, and the user should know.
 _ALARMING = ("os", "posix", "nt", "sys", "subprocess", "builtins.eval", "builtins.exec", "builtins.__import__")
@@ -41,22 +31,24 @@ _ALARMING = ("os", "posix", "nt", "sys", "subprocess", "builtins.eval", "builtin
 class Placeholder(nn.Module):
     """An object whose class was not loaded. It keeps its attributes and items, since weights may be among them."""
 
+    __slots__ = ("arguments", "state")  # so that no saved attribute can take their place
     origin: ClassVar[str]
-    arguments: tuple[object, ...]
-    was_module = False
+    arguments: tuple[Any, ...]
+    state: Any
 
     def __new__(cls, *arguments: object, **_: object) -> Self:
         self = super().__new__(cls)
         nn.Module.__init__(self)
-        self.arguments = arguments
+        self.arguments, self.state = arguments, None
         return self
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
 
     def __setstate__(self, state: object) -> None:
+        self.state = state
         if isinstance(state, dict):
-            vars(self).update(state, was_module="_modules" in state)
+            vars(self).update(state)
 
     def __setitem__(self, key: object, value: object) -> None:
         vars(self)[str(key)] = value
@@ -64,8 +56,18 @@ class Placeholder(nn.Module):
     def extend(self, items: Iterable[object]) -> None:
         pass
 
-    def forward(self, *_: object) -> None:
+    def __call__(self, *_: object, **__: object) -> None:
         """A pickle can call what it has built."""
+
+
+def origin(item: object) -> str | None:
+    """The full name of the class or function that a placeholder stands for. None for anything else."""
+    kind = item if isinstance(item, type) else type(item)
+    return kind.origin if issubclass(kind, Placeholder) else None
+
+
+def placeholder_for(name: str) -> type[Placeholder]:
+    return type("Placeholder", (Placeholder,), {"origin": name})
 
 
 class _Sealed:
@@ -78,108 +80,103 @@ def _maker(make: Callable[..., object]) -> type:
     return type("Maker", (_Sealed,), {"__new__": lambda _, *args, **kwargs: make(*args, **kwargs)})
 
 
+def _exactly(kind: type, value: Any) -> Any:
+    """Given anything else, torch would look for a `__torch_function__` on it, and hand that a real function."""
+    if type(value) is not kind:
+        raise pickle.UnpicklingError(f"expected {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def _tensor(storage: Any, offset: int, size: Any, stride: Any, dtype: Any = None) -> torch.Tensor:
+    layout = [[_exactly(int, number) for number in numbers] for numbers in (size, stride)]
+    empty = torch.empty(0, dtype=_exactly(torch.dtype, dtype or storage.dtype))
+    return empty.set_(_exactly(torch.UntypedStorage, storage._untyped_storage), _exactly(int, offset), *layout)
+
+
+def _parameter(tensor: torch.Tensor, requires_grad: bool = True, *_: object) -> nn.Parameter:
+    return nn.Parameter(_exactly(torch.Tensor, tensor), bool(requires_grad))
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype, *_: object) -> Any:
+    return _exactly(torch.Tensor, tensor).to(_exactly(torch.dtype, dtype))
+
+
 def _numpy_number(dtype: Placeholder, data: bytes) -> object:
     kind = np.dtype(str(dtype.arguments[0]))
-    return np.frombuffer(data, kind)[0] if kind.kind in "biuf" else dtype
+    return np.frombuffer(data, kind)[0].item() if kind.kind in "biuf" else dtype
 
 
-_TENSORS = ("tensor", "tensor_v2", "tensor_v3", "parameter", "parameter_with_state")
-_DATA: dict[str, Callable[..., object]] = {
-    **{f"torch._utils._rebuild_{kind}": getattr(torch._utils, f"_rebuild_{kind}") for kind in _TENSORS},
-    **{f"builtins.{kind.__name__}": kind for kind in (set, frozenset, slice, complex, list, dict, tuple)},
+# Each returns plain data, or what the pickle had already. A tensor's hooks and attributes are left behind.
+_MAKERS: dict[str, Callable[..., object]] = {
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": lambda *arguments: _tensor(*arguments[:4]),
+    "torch._utils._rebuild_tensor_v3": lambda *arguments: _tensor(*(*arguments[:4], arguments[6])),
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _cast,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, _subclass, arguments, _state: rebuild(*arguments),
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, dtype, *_: tensor.to(dtype),
-    "torch.nn.parameter.Parameter": nn.Parameter,
+    "torch.nn.parameter.Parameter": _parameter,
     "torch.Size": torch.Size,
     "torch.device": lambda *_: torch.device("cpu"),
+    "builtins.set": set,
+    "builtins.frozenset": frozenset,
+    "builtins.slice": slice,
     "collections.OrderedDict": OrderedDict,
-    "collections.defaultdict": defaultdict,
-    "functools.partial": partial,
+    "collections.defaultdict": lambda *_: {},
     "copyreg._reconstructor": lambda maker, *_: maker(),
-    "_codecs.encode": lambda text, _: codecs.encode(text, "latin1"),
+    "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
     "numpy.core.multiarray.scalar": _numpy_number,
     "numpy._core.multiarray.scalar": _numpy_number,
 }
 
 
-def _library_object(module: str, name: str) -> object:
-    """The class or tensor function of that name in a known library. Only the library as a whole is imported."""
-    has_layers = any(f"{module}.".startswith(f"{package}.") for package in _LAYER_PACKAGES)
-    has_functions = module in _TENSOR_FUNCTION_MODULES
-    if has_layers or has_functions:
-        with suppress(ImportError):
-            importlib.import_module(module.partition(".")[0])
-    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    is_allowed = (has_layers and inspect.isclass(found)) or (has_functions and inspect.isroutine(found))
-    return found if is_allowed and found.__module__ == module else None
+class _Inert(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        module = _PYTHON_2_MODULES.get(module, module)
+        if module in _ALARMING or f"{module}.{name}" in _ALARMING:
+            raise BadInput(f"the checkpoint tries to run {module}.{name}. If you expect that, add {TRUST}")
+        if make := _MAKERS.get(f"{module}.{name}"):
+            return _maker(make)
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if name == "UntypedStorage":
+            return SimpleNamespace(dtype=torch.uint8)  # all that torch.load asks of it
+        return placeholder_for(f"{module}.{name}")
+
+    def load(self) -> object:
+        # The older format can come with a class's source, which torch may write to a file of the pickle's choice.
+        if load_stored := getattr(self, "persistent_load", None):
+            self.persistent_load = lambda key: key[1] if key[0] in ("module", b"module") else load_stored(key)  # type: ignore[method-assign]
+        return super().load()
 
 
-def _harmless(module: str, name: str, own_class: type | None) -> object:
-    if module in _ALARMING or f"{module}.{name}" in _ALARMING:
-        raise BadInput(f"the checkpoint tries to run {module}.{name}. If you expect that, add {TRUST}")
-    if make := _DATA.get(f"{module}.{name}"):
-        return _maker(make)
-    if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-        return dtype
-    if name == "UntypedStorage":
-        return SimpleNamespace(dtype=torch.uint8)  # all that torch.load asks of it
-    found: Any = own_class or _library_object(module, name)
-    if isinstance(found, enum.EnumType):  # with more arguments, the call would make a new class
-        return _maker(lambda value: found(value))
-    if inspect.isroutine(found):
-        return _maker(found)
-    if found and not issubclass(found, torch.fx.GraphModule):  # those hold source code
-        return _maker(lambda *_, **__: found.__new__(found))  # no constructor runs
-    return None
+def own_layer(own_names: Mapping[str, object], full_name: str) -> type[nn.Module] | None:
+    """A layer of the user's file. Its name alone decides, since a training script saves it as part of `__main__`."""
+    found = own_names.get(full_name.rpartition(".")[2])
+    is_layer = isinstance(found, type) and issubclass(found, nn.Module)
+    return found if is_layer and not sources.layer(full_name) else None  # type: ignore[return-value]
+
+
+def _trusting(own_names: Mapping[str, object]) -> type[pickle.Unpickler]:
+    class Trusting(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> object:
+            full_name = f"{module}.{name}"
+            if known := own_layer(own_names, full_name) or sources.layer(full_name):
+                return known
+            if module == "__main__" and name in own_names:
+                return own_names[name]
+            with suppress(ImportError, AttributeError):
+                return super().find_class(module, name)
+            return placeholder_for(full_name)
+
+    return Trusting
 
 
 def pickle_module(trust: bool, own_names: Mapping[str, object]) -> Any:
-    """A stand-in for the `pickle` module, for `torch.load`.
-
-    The layers among `own_names` are matched by name alone, since a training script saves them as part of `__main__`.
-    """
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> object:
-            own = own_names.get(name)
-            is_own = inspect.isclass(own) and issubclass(own, nn.Module) and not _library_object(module, name)
-            found = None
-            if trust:
-                with suppress(ImportError, AttributeError):
-                    found = own if is_own or (own and module == "__main__") else super().find_class(module, name)
-            else:
-                found = _harmless(_PYTHON_2_MODULES.get(module, module), name, cast(type, own) if is_own else None)
-            return type("Placeholder", (Placeholder,), {"origin": f"{module}.{name}"}) if found is None else found
-
-        def load(self) -> object:
-            # The older format can come with a class's source, which torch may write to a file of the pickle's choice.
-            if load_stored := getattr(self, "persistent_load", None):
-                self.persistent_load = lambda key: key[1] if key[0] in ("module", b"module") else load_stored(key)  # type: ignore[method-assign]
-            return super().load()
+    """A stand-in for the `pickle` module, for torch's loaders."""
+    unpickler = _trusting(own_names) if trust else _Inert
 
     def load(file: IO[bytes], **options: Any) -> object:
-        return Unpickler(file, **options).load()
+        return unpickler(file, **options).load()
 
-    return SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=load)
-
-
-def missing_code(module: nn.Module) -> list[str]:
-    """The classes and functions that a module refers to and that were not loaded, outermost first."""
-    missing: dict[str, None] = {}
-    seen: set[int] = set()
-    queue: list[Any] = [module]
-    for item in queue:
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, Placeholder) or (inspect.isclass(item) and issubclass(item, Placeholder)):
-            missing[item.origin] = None
-        elif isinstance(item, dict):
-            queue += item.values()
-        elif isinstance(item, list | tuple | set | frozenset):
-            queue += item
-        elif isinstance(item, partial):
-            queue += [item.func, item.args, item.keywords]
-        elif isinstance(item, nn.Module) or type(item).__module__.startswith(_LAYER_PACKAGES):
-            queue.append(getattr(item, "__dict__", None))
-    return list(missing)
+    return SimpleNamespace(__name__="pickle", Unpickler=unpickler, load=load)

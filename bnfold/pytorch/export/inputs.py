@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,16 +18,19 @@ from bnfold.reports import Shape
 
 InputsLike = str | os.PathLike[str] | Mapping[str, Any] | Tensor | tuple[Tensor, ...]
 
+NO_SHAPE = "the checkpoint does not say what shape its input has: add --input-shape, as in 1,3,224,224"
+
 _IMAGE_AXES = ("batch", "channels", "height", "width")
 
 
 @dataclass(frozen=True)
 class Input:
-    """A word in `shape` is an open dimension. `example` gives the type, and valid values for integers."""
+    """A word in `shape` is an open dimension. `example` gives valid values for integers."""
 
     name: str
     shape: Shape
     example: Tensor | None = None
+    dtype: torch.dtype | None = None  # None if nothing says
     is_real: bool = False  # whether its floats mean anything too
     usual_sizes: tuple[int, ...] = ()  # a shape that the model is known to take
 
@@ -39,6 +43,7 @@ class Input:
 def describe(checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | None, fallback: object) -> list[Input]:
     """The model's inputs, in the order of its parameters. `fallback` is a batch of data, if there is one."""
     signature = Signature(checkpoint.module)
+    named = partial(_named, signature=signature, first_name=checkpoint.conventions.input_name)
     given = [Input(name or "", shape) for name, shape in parse_shapes(shapes)]
     if inputs is not None:
         arrays = read_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
@@ -46,12 +51,13 @@ def describe(checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | No
     else:
         known = _from_example(fallback) or _remembered(checkpoint)
     if not given and not known:
-        raise BadInput("the checkpoint does not say what shape its input has: add --input-shape, as in 1,3,224,224")
+        several = f", once for each of {', '.join(signature.required)}" if len(signature.required) > 1 else ""
+        raise BadInput(NO_SHAPE + several)
     if not given:
-        return _named(known, signature)
-    given = _named(given, signature)
+        return named(known)
+    given = named(given)
     if len(known) == len(given):
-        return [_with_example(*pair) for pair in zip(given, _named(known, signature), strict=True)]
+        return [_with_example(*pair) for pair in zip(given, named(known), strict=True)]
     if inputs is not None:
         raise BadInput(f"--inputs has {len(known)} arrays, but --input-shape is given {len(given)} time(s)")
     return given
@@ -71,22 +77,19 @@ def _opened(item: Input) -> Input:
     return replace(item, shape=("batch", *item.shape[1:]), usual_sizes=sizes)
 
 
-def _named(inputs: list[Input], signature: Signature) -> list[Input]:
-    names = signature.name([item.name for item in inputs])
+def _named(inputs: list[Input], signature: Signature, first_name: str) -> list[Input]:
+    given = [item.name for item in inputs]
+    names = signature.name(given if first_name in given else [given[0] or first_name, *given[1:]])
     by_name = {
-        name: replace(item, name=name, shape=_worded(item.shape, name))
+        name: replace(item, name=name, shape=_worded(item.shape, name, is_alone=len(inputs) == 1))
         for name, item in zip(names, inputs, strict=True)
     }
     return [by_name[name] for name in signature.order(names)]
 
 
-def _worded(shape: Shape, name: str) -> Shape:
+def _worded(shape: Shape, name: str, is_alone: bool) -> Shape:
     """A word of its own for each dimension that is open without one. Equal words mean equal sizes."""
-    words = (
-        _IMAGE_AXES
-        if len(shape) == 4 and name == "input"
-        else ["batch", *(f"{name}_{n}" for n in range(1, len(shape)))]
-    )
+    words = _IMAGE_AXES if len(shape) == 4 and is_alone else ["batch", *(f"{name}_{n}" for n in range(1, len(shape)))]
     is_nameless = [isinstance(size, str) and (not size.isidentifier() or size == "None") for size in shape]
     return tuple(word if nameless else size for size, word, nameless in zip(shape, words, is_nameless, strict=False))
 
@@ -100,7 +103,7 @@ def _with_example(given: Input, known: Input) -> Input:
         return replace(known, name=given.name, shape=given.shape)
     if known.is_real:
         raise BadInput(f"'{given.name}' has the shape {list(sizes)} in --inputs, which --input-shape contradicts")
-    return replace(given, example=known.example)
+    return replace(given, example=known.example, dtype=known.dtype)
 
 
 def _from_example(example: Any) -> list[Input]:
@@ -113,7 +116,7 @@ def _from_example(example: Any) -> list[Input]:
         pairs = [("", values) for values in (example if isinstance(example, list | tuple) else [example])]
     with blaming("the example inputs are not all arrays of numbers"):
         tensors = [(name, as_input(values).cpu()) for name, values in pairs]
-    return [Input(name, tuple(tensor.shape), tensor, usual_sizes=tuple(tensor.shape)) for name, tensor in tensors]
+    return [Input(name, tuple(t.shape), t, t.dtype, usual_sizes=tuple(t.shape)) for name, t in tensors]
 
 
 def _remembered(checkpoint: Checkpoint) -> list[Input]:
@@ -127,11 +130,7 @@ def _remembered(checkpoint: Checkpoint) -> list[Input]:
         if all(kind.kind() == "TensorType" and kind.sizes() for kind in types):  # it was traced
             return _from_example([torch.zeros(kind.sizes(), dtype=kind.dtype()) for kind in types])
         return []
-    if (example := getattr(module, "example_input_array", None)) is not None:
-        return _from_example(example)
-    if size := getattr(module, "pretrained_cfg", {}).get("input_size"):
-        return _from_example(torch.zeros(1, getattr(module, "in_chans", size[0]), *size[1:]))
-    return []
+    return _from_example(checkpoint.conventions.example)
 
 
 def _from_symbolic(value: Any, words: dict[str, str]) -> Input:
@@ -141,4 +140,4 @@ def _from_symbolic(value: Any, words: dict[str, str]) -> Input:
         for axis, size in enumerate(value.shape)
     )
     sizes = tuple(size if isinstance(size, int) else size.node.hint or 2 for size in value.shape)
-    return Input("", shape, torch.zeros(sizes, dtype=value.dtype), usual_sizes=sizes)
+    return Input("", shape, torch.zeros(sizes, dtype=value.dtype), value.dtype, usual_sizes=sizes)

@@ -1,24 +1,25 @@
 """What PyTorch computes on inputs of several sizes: the truth that an exported model is held to."""
 
 import math
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from bnfold import limits
+from bnfold.check.sizes import first_guesses, variations
 from bnfold.errors import BadInput
 from bnfold.pytorch.export.inputs import Input
-from bnfold.pytorch.signature import Signature, Tensors, named_outputs
+from bnfold.pytorch.export.outputs import Outputs, named_tensors
+from bnfold.pytorch.signature import Signature, Tensors
 from bnfold.pytorch.user_code import blaming
 
 Sizes = dict[str, int]
 
-# Many networks need multiples of 32, and some need a large image.
-_OPEN_SIZES = (64, 224, 256, 512, 3, 1)
-_ADVICE = "Give its real shape with --input-shape, or for types other than float32 an example with --inputs"
+_INTEGERS = (range(1, 3), range(2))  # a length must not be 0, and an index may have only two values
+_ADVICE = "Give its real shape with --input-shape, a type other than float32 with --input-type, or both with --inputs"
 
 
 @dataclass(frozen=True)
@@ -26,20 +27,25 @@ class Sample:
     sizes: Sizes
     inputs: Tensors
     outputs: Tensors
+    places: dict[str, int]  # of each output, among all the tensors that the module returns
 
 
 class Sampler:
-    def __init__(self, signature: Signature, seed: int) -> None:
-        self._signature = signature
+    def __init__(self, signature: Signature, outputs: Outputs, seed: int) -> None:
+        self._signature, self._outputs = signature, outputs
         self._random = torch.Generator().manual_seed(seed % 2**64)
         self.is_random = False
 
     def draw(self, inputs: list[Input], hints: list[str]) -> list[Sample]:
         """At least two samples, between which every open dimension changes. `hints` explain a failure."""
-        batch_words = {item.shape[0] for item in inputs if item.shape}
+        words = [word for item in inputs for word in item.shape if isinstance(word, str)]
+        batches = [word for word in words if any(item.shape[:1] == (word,) for item in inputs)]
+        others = [word for word in words if word not in batches]
+        usual = {word: size for item in inputs for word, size in zip(item.shape, item.usual_sizes, strict=False)}
+        guesses = [{word: usual.get(word, guess[word]) for word in words} for guess in first_guesses(batches, others)]
         counters = self._batches_tracked()
         try:
-            first = self._first_that_runs(inputs, list(_starting_sizes(inputs)), real=True)
+            first = self._first_that_runs(inputs, guesses, real=True)
         except BadInput as failure:
             raise BadInput(". Also, ".join([str(failure), *hints])) from failure
         if not first.outputs:
@@ -50,24 +56,25 @@ class Sampler:
                 "eval() before tracing or exporting it, or add --model SPEC to take only its weights"
             )
 
-        def changed(change: Callable[[int, int], int]) -> Sizes:
-            sizes = enumerate(first.sizes.items(), 1)
-            return {
-                word: (2 if size == 3 else 3) if word in batch_words else change(size, n) for n, (word, size) in sizes
-            }
-
-        others = [
-            changed(lambda size, n: size + 32 * n),
-            changed(lambda size, _: 2 * size),
-            changed(lambda size, _: size - 1),
-        ]
-        samples = [first, self._first_that_runs(inputs, others)]
-        if first.outputs.keys() != samples[1].outputs.keys():
+        changed, *optional = variations(first.sizes, batches)
+        samples = [first, self._first_that_runs(inputs, changed)]
+        if others:  # to tell an output's fixed sizes from those that change only in steps
+            optional.append([first.sizes | {word: 2 * first.sizes[word] for word in others}])
+        for choices in optional:
+            with suppress(BadInput):
+                samples.append(self._first_that_runs(inputs, choices))
+        if any(sample.places != first.places for sample in samples):
             raise BadInput("the model returns another number of tensors")
-        if first.sizes.keys() - batch_words:
-            with suppress(BadInput):  # padding that was computed for even sizes fails here, if odd ones run at all
-                samples.append(self._run(inputs, changed(lambda size, n: size + 2 * n + 1)))
         return samples
+
+    def guessed_types(self, inputs: list[Input], sample: Sample) -> list[str]:
+        """The inputs that are float32 for want of a word from the user, though the model takes integers too."""
+        guessed = []
+        for name in (item.name for item in inputs if item.dtype is None):
+            with suppress(BadInput):
+                self._call(sample.inputs | {name: torch.ones_like(sample.inputs[name], dtype=torch.int64)})
+                guessed.append(name)
+        return guessed
 
     def _batches_tracked(self) -> list[int]:
         buffers = self._signature.module.named_buffers()
@@ -75,42 +82,40 @@ class Sampler:
 
     def _first_that_runs(self, inputs: list[Input], choices: list[Sizes], real: bool = False) -> Sample:
         failures = []
-        for sizes in {tuple(sizes.values()): sizes for sizes in choices}.values():
+        has_integers = any(item.example is None and item.dtype not in (None, torch.float32) for item in inputs)
+        distinct = {tuple(sizes.values()): sizes for sizes in choices}.values()
+        for sizes, integers in product(distinct, _INTEGERS if has_integers else _INTEGERS[:1]):
             try:
-                return self._run(inputs, sizes, real)
+                tensors = {item.name: self._values(item, sizes, integers, real) for item in inputs}
+                result = self._call(tensors)
             except BadInput as failure:
                 failures.append(failure)
+            else:
+                places, returned = self._outputs.places(result, tensors), list(named_tensors(result).values())
+                return Sample(
+                    sizes, tensors, {name: returned[n].detach().clone() for name, n in places.items()}, places
+                )
         raise failures[0]
 
-    def _run(self, inputs: list[Input], sizes: Sizes, real: bool = False) -> Sample:
-        tensors = {item.name: self._values(item, sizes, real) for item in inputs}
+    def _call(self, tensors: Tensors) -> object:
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
         random_state = torch.get_rng_state()
         with blaming(f"the model does not run on {shapes}", _ADVICE), torch.no_grad():
-            outputs = named_outputs(self._signature.call({name: tensor.clone() for name, tensor in tensors.items()}))
+            result = self._signature.call({name: tensor.clone() for name, tensor in tensors.items()})
         self.is_random |= not random_state.equal(torch.get_rng_state())
-        # In ONNX, an output cannot have the name of an input.
-        renamed = {f"{name}_out" if name in tensors else name: t.detach().clone() for name, t in outputs.items()}
-        return Sample(sizes, tensors, renamed)
+        return result
 
-    def _values(self, item: Input, sizes: Sizes, real: bool) -> Tensor:
+    def _values(self, item: Input, sizes: Sizes, integers: range, real: bool) -> Tensor:
         shape = tuple(sizes[size] if isinstance(size, str) else size for size in item.shape)
-        count, example = math.prod(shape), item.example
-        if not 0 < 4 * count <= limits.GENERATED_INPUT_BYTES:
+        example, dtype = item.example, item.dtype or torch.float32
+        if not 0 < 4 * math.prod(shape) <= limits.GENERATED_INPUT_BYTES:
             raise BadInput(f"an input of shape {list(shape)} is empty or over 1 GiB: change --input-shape")
-        if example is None or not item.has_values:
-            return torch.randn(shape, generator=self._random, dtype=torch.float32 if example is None else example.dtype)
-        if real and example.shape == shape:
-            return example
-        # The example's own values are valid ones, whether they are pixels, indices or flags.
-        return example.flatten()[torch.randint(example.numel(), shape, generator=self._random)]
-
-
-def _starting_sizes(inputs: list[Input]) -> Iterator[Sizes]:
-    for guess in _OPEN_SIZES:
-        sizes: Sizes = {}
-        for item in inputs:
-            for axis, word in enumerate(item.shape):
-                if isinstance(word, str):
-                    sizes.setdefault(word, item.usual_sizes[axis] if item.usual_sizes else guess if axis else 1)
-        yield sizes
+        if example is not None and item.has_values:
+            if real and example.shape == shape:
+                return example
+            # The example's own values are valid ones, whether they are pixels, indices or flags.
+            return example.flatten()[torch.randint(example.numel(), shape, generator=self._random)]
+        if dtype.is_floating_point:
+            return torch.randn(shape, generator=self._random, dtype=dtype)
+        values = {torch.bool: range(2), torch.uint8: range(256)}.get(dtype, integers)
+        return torch.randint(values.start, values.stop, shape, generator=self._random, dtype=dtype)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from bnfold.pytorch.checkpoints.state_dicts import track_statistics
 from bnfold.pytorch.recalibration.moments import Moments
 from bnfold.reports import Movement
 
@@ -16,12 +17,7 @@ class Layer:
     def __init__(self, name: str, module: _BatchNorm, device: torch.device) -> None:
         self.name, self.epsilon = name, module.eps
         self._had_statistics = module.running_mean is not None
-        if module.running_mean is None or module.running_var is None:
-            module.running_mean = torch.zeros(module.num_features, device=device)
-            module.running_var = torch.ones(module.num_features, device=device)
-            module.num_batches_tracked = torch.tensor(0, device=device)
-            module.track_running_stats = True
-        self.running_mean, self._running_var = module.running_mean, module.running_var
+        self.running_mean, self._running_var = track_statistics(module, device)
         self._original = self._statistics()
 
     def has(self, moments: Moments, tolerance: float) -> bool:

@@ -17,9 +17,12 @@ from torch import Tensor, nn
 from bnfold.errors import BadInput
 from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.export.inputs import Input
+from bnfold.pytorch.export.output_shapes import declare_output_shapes
+from bnfold.pytorch.export.outputs import named_tensors
 from bnfold.pytorch.export.samples import Sample
-from bnfold.pytorch.signature import Signature, named_outputs
-from bnfold.pytorch.watching import InputWatch
+from bnfold.pytorch.export.value_reads import ValueReads
+from bnfold.pytorch.signature import Signature
+from bnfold.pytorch.user_code import blaming
 
 DEFAULT_OPSET = 18
 
@@ -28,51 +31,56 @@ _FOLLOWS_VALUES = (
     "Export it from torch.jit.script, or if every input takes that path, as through an assert, add --one-path"
 )
 
-Converter = Callable[[nn.Module, list[Input], Sample, int, Path], ir.Model]
+Exporter = Callable[[nn.Module, list[Input], Sample, int, Path], ir.Model]
 
 
 class _Flat(nn.Module):
     """A module that takes and gives plain tuples of tensors, which is what both exporters handle best."""
 
-    def __init__(self, module: nn.Module, names: list[str], may_read: bool = True) -> None:
+    def __init__(self, module: nn.Module, sample: Sample, may_read: bool = True) -> None:
         super().__init__()
         self.bnfold_root = module
         self.training = False
-        self._signature, self._names, self._may_read = Signature(module), names, may_read
+        self._signature, self._may_read = Signature(module), may_read
+        self._names, self._places = list(sample.inputs), list(sample.places.values())
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with nullcontext() if self._may_read else InputWatch(tensors) as watch:
-            outputs = named_outputs(self._signature.call(dict(zip(self._names, tensors, strict=True))))
-        if watch and watch.saw_read:
+        with nullcontext() if self._may_read else ValueReads(tensors) as reads:
+            result = self._signature.call(dict(zip(self._names, tensors, strict=True)))
+        if reads and reads.happened:
             raise ValueError(_FOLLOWS_VALUES)
-        return tuple(outputs.values())
+        outputs = list(named_tensors(result).values())
+        return tuple(outputs[place] for place in self._places)
 
 
-def converters_for(checkpoint: Checkpoint, opset: int, one_path: bool) -> list[Converter]:
+def exporters_for(checkpoint: Checkpoint, opset: int, one_path: bool) -> list[Exporter]:
     """Those that apply, best first. The tracer is several times as fast; dynamo knows more operators and shapes."""
     trace = partial(_trace, may_read=one_path)
-    opsets: dict[Converter, range] = {trace: range(7, 21), _dynamo: range(18, 24)}
+    opsets: dict[Exporter, range] = {trace: range(7, 21), _dynamo: range(18, 24)}
     if checkpoint.is_captured:  # each reads only its own kind of graph
         del opsets[trace if checkpoint.program else _dynamo]
-    if not (usable := [converter for converter in opsets if opset in opsets[converter]]):
+    if not (usable := [exporter for exporter in opsets if opset in opsets[exporter]]):
         known = [number for numbers in opsets.values() for number in numbers]
         raise BadInput(f"PyTorch cannot write this model in opset {opset}: --opset takes {min(known)} to {max(known)}")
     return usable
 
 
 def to_onnx(
-    converter: Converter, module: nn.Module, inputs: list[Input], samples: list[Sample], opset: int, scratch: Path
+    exporter: Exporter, checkpoint: Checkpoint, inputs: list[Input], samples: list[Sample], opset: int, scratch: Path
 ) -> ir.Model:
     """The model, whose weights may lie in `scratch`."""
     # Sizes of 1 get special treatment in a trace, and the second sample has none that is open.
-    sample = samples[1]
+    sample, what = samples[1], f"PyTorch cannot export {checkpoint.architecture} to opset {opset}"
     # When they fail, both print the whole graph: dynamo to stderr, and the tracer from C++ to the real stdout.
-    with torch.no_grad(), redirect_stderr(io.StringIO()), patch.object(torch._C, "_jit_onnx_log"):
-        model = converter(module, inputs, sample, opset, scratch)
+    with blaming(what), torch.no_grad(), redirect_stderr(io.StringIO()), patch.object(torch._C, "_jit_onnx_log"):
+        model = exporter(checkpoint.module, inputs, sample, opset, scratch)
     if (written := model.opset_imports[""]) != opset:
-        raise ValueError(f"PyTorch wrote opset {written} instead of {opset}")
+        raise BadInput(f"{what}: it wrote opset {written} instead")
+    _keep_outputs(model, list(sample.outputs), what)
     _drop_exporter_details(model)
-    _name_open_dimensions(model, samples)
+    declare_output_shapes(model, samples)
+    if not checkpoint.conventions.names_batch and all(set(_open_axes(item)) <= {0} for item in inputs):
+        _drop_size_names(model.graph)
     return model
 
 
@@ -87,16 +95,21 @@ def _arguments(sample: Sample) -> tuple[Tensor, ...]:
 def _trace(
     module: nn.Module, inputs: list[Input], sample: Sample, opset: int, scratch: Path, may_read: bool
 ) -> ir.Model:
-    names, path = list(sample.inputs), scratch / "traced.onnx"
+    names, path = list(sample.outputs), scratch / "traced.onnx"
+    if isinstance(module, torch.jit.ScriptModule):  # it cannot be wrapped, so it gives all its outputs
+        chosen = {place: name for name, place in sample.places.items()}
+        names = [chosen.get(place, f"unused output {place}") for place in range(max(chosen) + 1)]
+    else:
+        module = _Flat(module, sample, may_read)
     torch.onnx.export(
-        module if isinstance(module, torch.jit.ScriptModule) else _Flat(module, names, may_read),
+        module,
         _arguments(sample),
         str(path),
         dynamo=False,
         training=torch.onnx.TrainingMode.PRESERVE,  # with EVAL, it folds BatchNorm itself
         opset_version=opset,
-        input_names=names,
-        output_names=list(sample.outputs),
+        input_names=list(sample.inputs),
+        output_names=names,
         dynamic_axes={item.name: _open_axes(item) for item in inputs},
     )
     return ir.load(path)
@@ -106,7 +119,7 @@ def _dynamo(module: nn.Module, inputs: list[Input], sample: Sample, opset: int, 
     from onnxscript import optimizer  # a second to import, which most exports need not spend
 
     program: Any = torch.onnx.export(
-        _Flat(module, list(sample.inputs)),
+        _Flat(module, sample),
         _arguments(sample),
         dynamo=True,
         optimize=False,  # or it folds BatchNorm itself
@@ -123,6 +136,22 @@ def _dynamo(module: nn.Module, inputs: list[Input], sample: Sample, opset: int, 
     return model
 
 
+def _keep_outputs(model: ir.Model, names: list[str], what: str) -> None:
+    written = {value.name: value for value in model.graph.outputs}
+    if lost := [name for name in names if name not in written]:
+        raise BadInput(f"{what}: it leaves out the output '{lost[0]}'")
+    if list(written) != names:
+        model.graph.outputs.clear()
+        model.graph.outputs.extend(written[name] for name in names)
+        passes.RemoveUnusedNodesPass()(model)
+
+
+def _drop_size_names(graph: ir.Graph) -> None:
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+
+
 def _drop_exporter_details(model: ir.Model) -> None:
     """The wrapper's name, and metadata: that has stack traces, with the user's paths."""
     passes.ClearMetadataAndDocStringPass()(model)
@@ -133,20 +162,3 @@ def _drop_exporter_details(model: ir.Model) -> None:
             item.metadata_props.clear()
             item.name = item.name and re.sub(r"bnfold_root[/._]", "", item.name)
     passes.NameFixPass()(model)
-
-
-def _name_open_dimensions(model: ir.Model, samples: list[Sample]) -> None:
-    """Call an output's open dimension `batch` where that is what it is, and not `Gemm12_dim_0`."""
-    words = {tuple(sample.sizes[word] for sample in samples): word for word in samples[0].sizes}
-    for value in model.graph.outputs:
-        shapes = [sample.outputs[value.name or ""].shape for sample in samples]
-        if len(set(map(len, shapes))) > 1:
-            continue  # squeeze() does that
-        seen = list(zip(*shapes, strict=True))
-        declared = value.shape if value.shape is not None and len(value.shape) == len(seen) else [None] * len(seen)
-        value.shape = ir.Shape(
-            [
-                size if isinstance(size, int) and set(sizes) == {size} else words.get(sizes, f"{value.name}_{axis}")
-                for axis, (size, sizes) in enumerate(zip(declared, seen, strict=True))
-            ]
-        )

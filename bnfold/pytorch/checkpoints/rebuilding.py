@@ -1,0 +1,118 @@
+"""Turning the placeholders of an untrusted checkpoint into the layers that they stand for.
+
+What comes out can call nothing but known layers and a few tensor functions. It holds no real class and no bound
+method, and has no means to look one up, so `forward` cannot be steered out of the libraries' own arithmetic.
+"""
+
+import enum
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from bnfold.errors import BadInput
+from bnfold.pytorch.checkpoints import sources
+from bnfold.pytorch.checkpoints.flags import TRUST
+from bnfold.pytorch.checkpoints.unpickling import Placeholder, origin, own_layer, placeholder_for
+
+_DATA = (type(None), int, float, str, bytes, torch.Tensor, torch.Size, torch.dtype, torch.device)
+# The first holds source code. The second answers any key with the attribute of that name, such as `__class__`.
+_UNSAFE_LAYERS = (torch.fx.GraphModule, nn.ParameterDict)
+
+
+def _layer_class(*_: object, **__: object) -> NoReturn:
+    """In place of a class that a model keeps from its construction, as ResNet does its `_norm_layer`."""
+    raise BadInput(f"the saved module builds layers while it runs, which needs {TRUST}")
+
+
+class Rebuilder:
+    """`own_names` are those of the file that `--model` names."""
+
+    def __init__(self, own_names: Mapping[str, object]) -> None:
+        self._own_names = own_names
+        self._done: dict[int, Any] = {}
+        self._originals: list[object] = []  # kept alive, so that no id is used again
+
+    def rebuild(self, item: Any) -> Any:
+        if isinstance(item, _DATA):
+            return item
+        if id(item) in self._done:
+            return self._done[id(item)]
+        if isinstance(item, dict):
+            entries = self._note(item, OrderedDict() if isinstance(item, OrderedDict) else {})
+            entries.update((self.rebuild(key), self.rebuild(value)) for key, value in dict.items(item))
+            return entries
+        if isinstance(item, list):
+            (items := self._note(item, [])).extend(map(self.rebuild, item))
+            return items
+        if isinstance(item, tuple | set | frozenset):
+            return self._note(item, type(item)(map(self.rebuild, item)))
+        if isinstance(item, slice):
+            return self._note(item, slice(*map(self.rebuild, (item.start, item.stop, item.step))))
+        if isinstance(item, Placeholder):
+            return self._instance(item)
+        if not (name := origin(item)):
+            return placeholder_for(type(item).__name__)  # one of the loader's own things, such as a storage
+        return _layer_class if self._layer(name) else sources.tensor_function(name) or item
+
+    def _note(self, item: object, result: Any) -> Any:
+        """Before its contents are rebuilt, since they may refer back to it."""
+        self._originals.append(item)
+        self._done[id(item)] = result
+        return result
+
+    def _layer(self, name: str) -> type | None:
+        kind = own_layer(self._own_names, name) or sources.layer(name)
+        return None if kind is None or issubclass(kind, _UNSAFE_LAYERS) else kind
+
+    def _instance(self, item: Placeholder) -> object:
+        name = type(item).origin
+        if name == "functools.partial" and self.rebuild(item.state[0]) is _layer_class:
+            return _layer_class
+        if name == "functools.partial" and (function := sources.tensor_function(origin(item.state[0]) or "")):
+            return partial(function, *self.rebuild(item.state[1]), **self.rebuild(item.state[2]))
+        kind: Any = self._layer(name) or sources.helper(name)
+        if isinstance(kind, enum.EnumType):
+            return kind(self.rebuild(item.arguments[0]))  # with more arguments, the call would make a new class
+        state = {} if item.state is None and not item.arguments else item.state
+        if kind and isinstance(state, dict):
+            unused = sources.unused_attributes(name)
+            state = {key: value for key, value in dict.items(state) if key not in unused}
+            if not any(_replaces_a_method(kind, key, value) for key, value in state.items()):
+                instance = self._note(item, object.__new__(kind))  # no constructor runs
+                getattr(instance, "__setstate__", vars(instance).update)(self.rebuild(state))
+                return instance
+        self._note(item, item)
+        item.arguments = self.rebuild(item.arguments)
+        vars(item).update(self.rebuild(dict(vars(item))))
+        return item
+
+
+def _replaces_a_method(kind: type, key: object, value: object) -> bool:
+    is_special = not isinstance(key, str) or key.startswith("__") or callable(getattr(kind, key, None))
+    return is_special and callable(value)
+
+
+def missing_code(module: nn.Module) -> list[str]:
+    """The classes and functions that a module refers to and that were not loaded, outermost first."""
+    missing: dict[str, None] = {}
+    seen: set[int] = set()
+    queue: list[Any] = [module]
+    for item in queue:
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if name := origin(item):
+            missing[name] = None
+        elif isinstance(item, dict):
+            queue += [*item, *item.values()]
+        elif isinstance(item, list | tuple | set | frozenset):
+            queue += item
+        elif isinstance(item, partial):
+            queue += [item.func, item.args, item.keywords]
+        elif isinstance(item, nn.Module) or sources.helper(f"{type(item).__module__}.{type(item).__name__}"):
+            queue.append(vars(item))
+    return list(missing)

@@ -1,0 +1,70 @@
+"""Checkpoints that Ultralytics' trainer saved."""
+
+import copy
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import saved
+
+import bnfold
+from bnfold import BadInput
+from bnfold.pytorch.checkpoints.sources.ultralytics import Ultralytics
+
+pytestmark = pytest.mark.skipif(not find_spec("ultralytics"), reason="needs ultralytics")
+
+BACKBONE = [[-1, 1, "Conv", [16, 3, 2]], [-1, 1, "Conv", [16, 3, 2]], [-1, 1, "C2f", [16]], [-1, 1, "Conv", [16, 3, 2]]]
+
+
+@pytest.fixture(scope="module")
+def ultralytics(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("YOLO_CONFIG_DIR", str(tmp_path_factory.mktemp("settings")))
+        return Ultralytics().library()
+
+
+def checkpoint(ultralytics, folder, head, arguments=()):
+    torch.manual_seed(0)
+    kind = ultralytics.nn.tasks.SegmentationModel if head == "Segment" else ultralytics.nn.tasks.DetectionModel
+    net = kind({"nc": 2, "backbone": BACKBONE, "head": [[[2, 3], 1, head, ["nc", *arguments]]]}, verbose=False)
+    stale = copy.deepcopy(net)
+    for layer in net.modules():
+        layer.momentum = None
+    net(torch.rand(4, 3, 32, 32))
+    net.names, net.args = {0: "cat", 1: "dog"}, ultralytics.utils.DEFAULT_CFG
+    settings = {"imgsz": 30, "task": "segment" if head == "Segment" else "detect"}
+    return saved({"model": stale, "ema": net.half(), "train_args": settings}, folder, "best.pt")
+
+
+@pytest.mark.parametrize(("head", "arguments"), [("Detect", ()), ("v10Detect", ()), ("Segment", (4, 16))])
+def test_its_own_loader_predicts_the_same_from_the_export(ultralytics, tmp_path, head, arguments):
+    path = checkpoint(ultralytics, tmp_path, head, arguments)
+    report = bnfold.export(path, tmp_path / "best.onnx", fold=True)
+    assert report.inputs == {"images": ("batch", 3, 32, 32)}
+    assert list(report.outputs) == ["output0", "output1"][: 1 + (head == "Segment")]
+    image = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    wanted, got = (ultralytics.YOLO(file)(image, conf=1e-6, max_det=5)[0] for file in (path, report.output))
+    assert (got.names, len(got)) == ({0: "cat", 1: "dog"}, len(wanted))
+    torch.testing.assert_close(got.boxes.data, wanted.boxes.data, rtol=1e-3, atol=1e-5)
+
+
+def test_import_neither_reaches_the_network_nor_may_install(tmp_path, monkeypatch):
+    monkeypatch.delenv("YOLO_OFFLINE", raising=False)
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    code = (
+        "import os, socket; socket.getaddrinfo = lambda *_: os._exit(1)\n"
+        "from bnfold.pytorch.checkpoints.sources import SOURCES\n"
+        "assert not SOURCES['ultralytics'].library().utils.AUTOINSTALL"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_missing_library_is_named(ultralytics, tmp_path, monkeypatch):
+    path = checkpoint(ultralytics, tmp_path, "Detect")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "ultralytics"]:
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(BadInput, match="pip install ultralytics"):
+        bnfold.export(path)
