@@ -2,37 +2,20 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import partial
 from itertools import accumulate
 
-import numpy as np
 import onnx_ir as ir
 
-from bnfold import limits
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Open, Shape, fixed
-from bnfold.errors import BadInput
-from bnfold.graph.constants import EVALUATORS, read_tensor, stored_in
-from bnfold.graph.nodes import (
-    BATCHNORM,
-    attribute,
-    attributes_of,
-    describe,
-    op,
-    operand,
-    peeks,
-    required,
-    roots,
-    subgraphs,
-)
-from bnfold.graph.shapes import Info, Invalid, common, declared, demanded, inference, rank_only, with_symbols_of
+from bnfold.algebra.dims import Shape, fixed
+from bnfold.graph.constants import Constants, stored_in
+from bnfold.graph.inference import Invalid, infer
+from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, roots, subgraphs
+from bnfold.graph.ops.layouts import demanded
+from bnfold.graph.shapes import Info, common, declared, rank_only, with_symbols_of
 
-_SMALL = 64  # elements; enough for any shape
-_LARGEST_KEPT = 4096  # elements; larger tensors are read anew each time, so that they do not pile up
-_LONGEST_RECIPE = 64  # operators behind one large constant
 _SAME_SHAPE = frozenset({BATCHNORM, "Identity", "Relu", "Sigmoid", "Tanh"})
-_INDICES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_SIZED_BY_FLOATS = frozenset({"Range", "Resize", "Upsample"})
 _UNKNOWN = Info()
 
 
@@ -45,15 +28,11 @@ class Analysis:
         self.invalid: dict[ir.Node, str] = {}
         self.has_external_data = False
         self._info: dict[ir.Value, Info] = {}
-        self._recipes: dict[ir.Value, Callable[[], Array]] = {}
-        self._recipe_lengths: dict[ir.Value, int] = {}
-        self._open_sizes: dict[ir.Value, Array] = {}
+        self._constants = Constants(self.opset, self._info)
         self._concat_bounds: dict[ir.Node, tuple[int, ...] | None] = {}
-        self._main, self._assumed, self._computed_bytes = model.graph, assumed, 0
-        self._infer = inference(self.opset)
-        with np.errstate(all="ignore"):
-            for root in roots(model):
-                self._learn_graph(root)
+        self._main, self._assumed = model.graph, assumed
+        for root in roots(model):
+            self._learn_graph(root)
 
     def info(self, value: ir.Value) -> Info:
         return self._info.get(value, _UNKNOWN)
@@ -62,14 +41,18 @@ class Analysis:
         return self.info(value).shape
 
     def is_constant(self, value: ir.Value | None) -> bool:
-        return value in self._recipes
+        return value in self._constants.recipes
 
     def recipe(self, value: ir.Value) -> Callable[[], Array]:
         """A function that gives a constant, whatever becomes of the graph."""
-        return self._recipes[value]
+        return self._constants.recipes[value].read
 
     def constant(self, value: ir.Value | None) -> Array | None:
-        return self._recipes[value]() if value in self._recipes and value else None
+        return self.recipe(value)() if value and self.is_constant(value) else None
+
+    def sizes(self, value: ir.Value | None) -> Array | None:
+        """A few whole numbers, some of which may be open sizes."""
+        return self._constants.sizes(value)
 
     def concat_bounds(self, node: ir.Node) -> tuple[int, ...] | None:
         """Where each input of a Concat starts, and where the last ends. Kept, as a wide one is asked for each input."""
@@ -103,20 +86,9 @@ class Analysis:
         self, value: ir.Value, tensor: ir.TensorProtocol, exact: Callable[[], Array] | None = None
     ) -> None:
         """`exact` gives the numbers from before they were rounded, if they are known."""
-        shape = tuple(tensor.shape.numpy())
         self.has_external_data |= isinstance(tensor, ir.ExternalTensor)
-        kept: list[Array] = []
-
-        def read() -> Array:
-            try:
-                array = kept[0] if kept else read_tensor(tensor)
-            except (AssertionError, TypeError, ValueError):
-                raise BadInput(f"the data of tensor '{value.name}' does not match its type and shape") from None
-            if not kept and array.size <= _LARGEST_KEPT:
-                kept.append(array)
-            return array
-
-        self._info[value], self._recipes[value] = Info(tensor.dtype, shape), exact or read
+        self._info[value] = Info(tensor.dtype, tuple(tensor.shape.numpy()))
+        self._constants.store(value, tensor, exact)
 
     def inherit(self, new: ir.Value, old: ir.Value) -> None:
         """A new tensor that equals an old one has the same open sizes."""
@@ -124,19 +96,19 @@ class Analysis:
 
     def implies_the_same(self, node: ir.Node, old: ir.Value, new: ir.Value) -> bool:
         """Whether all that is known of a node's outputs still holds when it reads `new` in place of `old`."""
-        computes_constant = any(value in self._recipes or value in self._open_sizes for value in node.outputs)
+        computes_constant = any(map(self._constants.is_known, node.outputs))
         return self.info(old) == self.info(new) and self._shape_data(node, new) is None and not computes_constant
 
     def relearn(self, node: ir.Node) -> list[ir.Value]:
         """Work out an edited node's outputs again. Returns those of which something else is known now."""
-        old = [(self.info(v), self._recipes.pop(v, None), self._open_sizes.pop(v, None)) for v in node.outputs]
+        old = [(self.info(value), self._constants.forget(value)) for value in node.outputs]
         self.invalid.pop(node, None)
         self._concat_bounds.pop(node, None)
         self.learn(node)
         changed = []
-        for value, (info, recipe, sizes) in zip(node.outputs, old, strict=True):
+        for value, (info, was_known) in zip(node.outputs, old, strict=True):
             self._info[value] = with_symbols_of(info, self._info[value])
-            if self._info[value] != info or recipe or sizes is not None or value in self._recipes:
+            if self._info[value] != info or was_known or self._constants.is_known(value):
                 changed.append(value)
         return changed
 
@@ -149,9 +121,9 @@ class Analysis:
         outputs = [_UNKNOWN] * len(node.outputs)
         if any(attr.ref_attr_name for attr in node.attributes.data.values()):
             self.invalid[node] = "takes an attribute from the caller of its function"
-        elif op(node) and not inner and all(info is None or info.dtype for info in inputs):
+        elif op(node) and not inner:
             try:
-                outputs = self._infer(node, inputs, [self._shape_data(node, value) for value in node.inputs])
+                outputs = infer(self.opset, node, inputs, [self._shape_data(node, value) for value in node.inputs])
             except Invalid as error:
                 self.invalid[node] = f"does not follow the ONNX specification ({' '.join(str(error).split())[:200]})"
         if op(node) == BATCHNORM and node not in self.invalid and inputs and inputs[0]:
@@ -170,64 +142,11 @@ class Analysis:
                 info if info.shape and fixed(info.shape[1:]) is not None else self._as_readers_expect(value, info)
             )
         if node not in self.invalid and outputs[0].dtype:
-            self._learn_value(node, outputs[0])
+            for value, array in zip(node.outputs, self._constants.learn(node, outputs), strict=False):
+                self._info[value] = Info(self._info[value].dtype, array.shape)
 
     def _shape_data(self, node: ir.Node, value: ir.Value | None) -> Array | None:
-        """The contents of an input that may decide a shape."""
-        if value in self._recipes and value:
-            dtype, shape = self._info[value]
-            if dtype in _INDICES or node.op_type in ("Resize", "Upsample", "Range"):
-                return self._recipes[value]() if math.prod(fixed(shape) or ()) <= _SMALL else None
-        return self._open_sizes.get(value) if value else None
-
-    def _learn_value(self, node: ir.Node, info: Info) -> None:
-        output = node.outputs[0]
-        operands = [None if peeks(node, index) else value for index, value in enumerate(node.inputs)]
-        inputs = [value for value in operands if value]
-        if op(node) == "Shape" and (dims := self.shape(required(node))) is not None:
-            part = slice(attribute(node, "start"), attribute(node, "end"))
-            self._learn_small(output, lambda: _cast(np.array(dims[part], object), info.dtype))
-        if not all(value in self._recipes or value in self._open_sizes for value in inputs):
-            return
-        if (shape := fixed(info.shape)) is None or info.dtype == ir.DataType.STRING:
-            return
-        self._charge(node, math.prod(shape), info.dtype, inputs)
-        if not (evaluate := EVALUATORS.get(op(node))):
-            return
-        attributes = attributes_of(node)
-        sources = [v and (self._recipes.get(v) or partial(self._open_sizes.get, v)) for v in operands]
-
-        def compute() -> Array:
-            arrays = (source() if source else None for source in sources)
-            return _cast(np.asarray(evaluate(attributes, shape, *arrays)), info.dtype).reshape(shape)
-
-        length = 1 + sum(self._recipe_lengths.get(value, 0) for value in inputs)
-        if math.prod(shape) <= _SMALL:
-            self._learn_small(output, compute)
-        elif length <= _LONGEST_RECIPE and all(value in self._recipes for value in inputs):
-            self._recipes[output], self._recipe_lengths[output] = compute, length
-
-    def _learn_small(self, value: ir.Value, compute: Callable[[], Array]) -> None:
-        # It fails where an open size is used as a number, and then the value is simply not known.
-        with suppress(ArithmeticError, IndexError, TypeError, ValueError):
-            array = compute()
-            if array.dtype == object:
-                self._open_sizes[value] = array
-            else:
-                self._recipes[value] = lambda: array
-
-    def _charge(self, node: ir.Node, elements: int, dtype: ir.DataType, inputs: list[ir.Value]) -> None:
-        """Refuse a small file that asks for a huge constant, before anything tries to make it."""
-        if elements <= _SMALL:
-            return
-        grown = int((elements - sum(math.prod(fixed(self.shape(v)) or ()) for v in inputs)) * dtype.itemsize)
-        self._computed_bytes += max(grown, 0)
-        if grown > limits.COMPUTED_CONSTANT_BYTES or self._computed_bytes > limits.ALL_COMPUTED_CONSTANTS_BYTES:
-            raise BadInput(
-                f"{describe(node)} computes a constant of {grown / limits.GIB:,.1f} GiB; the limit is"
-                f" {limits.COMPUTED_CONSTANT_BYTES // limits.GIB} GiB for one"
-                f" and {limits.ALL_COMPUTED_CONSTANTS_BYTES // limits.GIB} GiB for all"
-            )
+        return self._constants.sizes(value, of_any_type=node.op_type in _SIZED_BY_FLOATS)
 
     def _as_readers_expect(self, value: ir.Value, info: Info, hops: int = 3) -> Info:
         """Fill in what the layers that read a tensor demand of it: its type, rank and channels."""
@@ -238,9 +157,3 @@ class Analysis:
                 info = self._as_readers_expect(node.outputs[0], info, hops - 1)
             info = demanded(node, self.info(operand(node, 1) or node.outputs[0]), info)
         return info
-
-
-def _cast(array: Array, dtype: ir.DataType) -> Array:
-    if array.dtype == object and dtype in _INDICES[:2] and any(isinstance(item, Open) for item in array.flat):
-        return array
-    return array.astype(dtype.numpy(), copy=False)

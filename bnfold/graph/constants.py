@@ -1,22 +1,163 @@
-"""The operators behind which constants hide, evaluated with numpy.
+"""The tensors whose numbers are known without running the model: stored ones, and all that follows from them."""
 
-Small integer tensors may hold open sizes, as arrays of objects: that is how computed shapes are followed.
-"""
-
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from bnfold import limits
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Dim, Open, ratio, unknown
+from bnfold.algebra.dims import Open, fixed, product
+from bnfold.errors import BadInput
+from bnfold.graph.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
+from bnfold.graph.nodes import attribute, describe, op, peeks, required
+from bnfold.graph.open_sizes import FOLLOWED, OpenSizes
+from bnfold.graph.operators import RANDOM, Operator
+from bnfold.graph.operators import RESHAPES as RESHAPES
+from bnfold.graph.shapes import Info
 
-# Takes the attributes, the output's shape and the inputs. The caller casts the result to the output's type.
-Evaluator = Callable[..., Any]
-Attributes = dict[str, Any]
+_LONGEST_SHAPE = 64
+_LARGEST_KEPT = 4096  # elements; larger tensors are read or computed anew each time, so that they do not pile up
+_LONGEST_RECIPE = 256  # operators that are run for one large constant
+_MOST_GROWTH = 2**26  # bytes, besides a wider type; a constant that grows by more is not worth computing
+_SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_SELECTORS = frozenset({"Compress", "NonZero", "Unique"})  # their results have no known shape, but cannot be large
+_LEFT_ALONE = RANDOM | {"QuantizeLinear", "DequantizeLinear"}  # runtimes pick integer kernels by these
 
-RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+
+class Recipe(NamedTuple):
+    read: Callable[[], Array]
+    steps: int = 0  # the operators that this runs
+
+
+class Constants:
+    """`infos` holds the type and shape of every tensor that has been met."""
+
+    def __init__(self, opset: int, infos: Mapping[ir.Value, Info]) -> None:
+        self.recipes: dict[ir.Value, Recipe] = {}
+        self.open_sizes: dict[ir.Value, Array] = {}
+        self._too_large: set[ir.Value] = set()
+        self._opset, self._infos, self._follower, self._computed_bytes = opset, infos, OpenSizes(), 0
+
+    def store(self, value: ir.Value, tensor: ir.TensorProtocol, exact: Callable[[], Array] | None) -> None:
+        kept: list[Array] = []
+
+        def read() -> Array:
+            try:
+                array = kept[0] if kept else read_tensor(tensor)
+            except (AssertionError, TypeError, ValueError):
+                raise BadInput(f"the data of tensor '{value.name}' does not match its type and shape") from None
+            if not kept and array.size <= _LARGEST_KEPT:
+                kept.append(array)
+            return array
+
+        self.recipes[value] = Recipe(exact or read)
+
+    def is_known(self, value: ir.Value | None) -> bool:
+        """Whether a tensor is constant, or a shape with open sizes."""
+        return value in self.recipes or value in self.open_sizes
+
+    def forget(self, value: ir.Value) -> bool:
+        """Returns whether anything was known."""
+        return bool(self.recipes.pop(value, None)) | (self.open_sizes.pop(value, None) is not None)
+
+    def sizes(self, value: ir.Value | None, of_any_type: bool = False) -> Array | None:
+        """The contents of a tensor that may decide a shape."""
+        if value not in self.recipes or not value:
+            return self.open_sizes.get(value) if value else None
+        info = self._infos[value]
+        is_wanted = (of_any_type or info.dtype in _SIZE_TYPES) and _elements(info) <= _LONGEST_SHAPE
+        return self.recipes[value].read() if is_wanted else None
+
+    def learn(self, node: ir.Node, outputs: Sequence[Info]) -> list[Array]:
+        """Work out what can be known of a valid node's results. Returns those that were computed at once."""
+        if op(node) in ("Shape", "Size") and (dims := self._infos[required(node)].shape) is not None:
+            part = dims[attribute(node, "start") : attribute(node, "end")]
+            return self._keep(node, [np.array(part if op(node) == "Shape" else product(dims), object)], outputs)
+        inputs = [value for index, value in enumerate(node.inputs) if value and not peeks(node, index)]
+        if all(value in self.recipes or value in self._too_large for value in inputs):
+            return self._learn_constant(node, inputs, outputs) if inputs else []
+        if op(node) in FOLLOWED and all(i.dtype in _SIZE_TYPES and _elements(i) <= _LONGEST_SHAPE for i in outputs):
+            return self._learn_open_sizes(node, outputs)
+        return []
+
+    def _learn_constant(self, node: ir.Node, inputs: list[ir.Value], outputs: Sequence[Info]) -> list[Array]:
+        elements, given = (sum(map(_elements, infos)) for infos in (outputs, [self._infos[v] for v in inputs]))
+        if op(node) in _SELECTORS and given <= _LARGEST_KEPT:
+            elements = given
+        if elements == math.inf or not outputs[0].dtype or outputs[0].dtype == ir.DataType.STRING:
+            return []
+        if self._charge(node, (elements - given) * outputs[0].dtype.itemsize) or self._too_large.intersection(inputs):
+            self._too_large.update(node.outputs)
+            return []
+        steps = 1 + sum(self.recipes[value].steps for value in inputs)
+        if op(node) in _LEFT_ALONE or steps > _LONGEST_RECIPE or not (kernel := self._kernel(node, outputs)):
+            return []
+        # An input whose type is all that counts need not be constant.
+        sources = [v and (self.recipes[v].read if v in inputs else partial(np.zeros, 1)) for v in node.inputs]
+
+        def compute() -> list[Array]:
+            return kernel([source() if source else None for source in sources])
+
+        if elements <= _LARGEST_KEPT:
+            with suppress(CannotEvaluate):  # it may lie in a branch that is never taken
+                return self._keep(node, compute(), outputs)
+            return []
+        for index, value in enumerate(node.outputs):
+            self.recipes[value] = Recipe(partial(_result, describe(node), compute, index), steps)
+        return []
+
+    def _learn_open_sizes(self, node: ir.Node, outputs: Sequence[Info]) -> list[Array]:
+        inputs = [self.sizes(value) for value in node.inputs]
+        for index, value in enumerate(node.inputs):
+            if value and inputs[index] is None:
+                if op(node) != "Concat" or (shape := fixed(self._infos[value].shape)) is None:
+                    return []
+                inputs[index] = self._follower.anything(shape)
+        is_cast_to_truth = op(node) in ("Cast", "Concat") and outputs[0].dtype == ir.DataType.BOOL
+        if not is_cast_to_truth and (kernel := self._kernel(node, outputs)):
+            with suppress(CannotEvaluate, OverflowError):
+                return self._keep(node, self._follower.follow(node, kernel, inputs), outputs)
+        return []
+
+    def _kernel(self, node: ir.Node, outputs: Sequence[Info]) -> Kernel | None:
+        if not all(can_return(info.dtype) for info in outputs):
+            return None
+        return find_kernel(self._opset, Operator.of(node), tuple([v and self._infos[v].dtype for v in node.inputs]))
+
+    def _keep(self, node: ir.Node, arrays: Sequence[Array], outputs: Sequence[Info]) -> list[Array]:
+        for value, array, info in zip(node.outputs, arrays, outputs, strict=False):
+            if array.dtype == object and any(isinstance(item, Open) for item in array.flat):
+                self.open_sizes[value] = array
+            else:
+                self.recipes[value] = Recipe(array.astype(info.dtype.numpy(), copy=False).view)
+        return list(arrays)
+
+    def _charge(self, node: ir.Node, grown: float) -> bool:
+        """Refuse a small file that asks for a huge constant. Returns whether this one is too large to compute."""
+        self._computed_bytes += int(grown) if grown > _LARGEST_KEPT else 0
+        if grown > limits.COMPUTED_CONSTANT_BYTES or self._computed_bytes > limits.ALL_COMPUTED_CONSTANTS_BYTES:
+            raise BadInput(
+                f"{describe(node)} computes a constant of {grown / limits.GIB:,.1f} GiB; the limit is"
+                f" {limits.COMPUTED_CONSTANT_BYTES // limits.GIB} GiB for one"
+                f" and {limits.ALL_COMPUTED_CONSTANTS_BYTES // limits.GIB} GiB for all"
+            )
+        return grown > _MOST_GROWTH
+
+
+def _elements(info: Info) -> float:
+    return math.inf if (shape := fixed(info.shape)) is None else math.prod(shape)
+
+
+def _result(description: str, compute: Callable[[], list[Array]], index: int) -> Array:
+    try:
+        return compute()[index]
+    except CannotEvaluate as error:
+        raise BadInput(f"{description} cannot be computed from its constant inputs: {error}") from None
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> Array:
@@ -33,60 +174,3 @@ def stored_in(node: ir.Node) -> ir.TensorProtocol | None:
         if attr.value is not None and name.startswith(("value_int", "value_float")):
             return ir.Tensor(np.array(attr.value, np.int64 if "int" in name else np.float32))
     return None
-
-
-def slices(attributes: Attributes, *bounds: Array | None) -> dict[int, slice]:
-    """What a Slice node takes along each axis that it names."""
-    given = [*bounds] if bounds else [attributes.get(name) for name in ("starts", "ends", "axes")]
-    starts, ends, axes, steps = (None if b is None else np.ravel(b).tolist() for b in [*given, None, None][:4])
-    assert starts is not None and ends is not None
-    parts = map(slice, starts, ends, steps or [1] * len(starts))
-    return dict(zip(axes or range(len(starts)), parts, strict=True))
-
-
-def _slice(attributes: Attributes, shape: tuple[int, ...], x: Array, *bounds: Array | None) -> Array:
-    index = [slice(None)] * x.ndim
-    for axis, part in slices(attributes, *bounds).items():
-        index[axis] = part
-    return x[tuple(index)]
-
-
-def _fill(attributes: Attributes, shape: tuple[int, ...], _: Array) -> Array:
-    return np.broadcast_to(read_tensor(attributes["value"]).reshape(()) if "value" in attributes else 0, shape)
-
-
-def _divide(a: Array, b: Array) -> Any:
-    return np.sign(a) * np.sign(b) * (abs(a) // abs(b)) if a.dtype.kind in "iu" else a / b
-
-
-def _arithmetic(
-    on_numbers: Evaluator, on_open_sizes: Callable[[Dim, Dim], Dim | None] = lambda a, b: None
-) -> Evaluator:
-    def one(a: Dim, b: Dim) -> Dim:
-        if isinstance(a, Open) or isinstance(b, Open):
-            return unknown() if (result := on_open_sizes(a, b)) is None else result
-        return int(on_numbers(np.array(a), np.array(b)))
-
-    return lambda at, shape, a, b: (np.frompyfunc(one, 2, 1) if object in (a.dtype, b.dtype) else on_numbers)(a, b)
-
-
-EVALUATORS: dict[str, Evaluator] = {
-    **dict.fromkeys([*RESHAPES, "Identity", "Cast", "CastLike"], lambda at, shape, x, *_: x.reshape(shape)),
-    "Transpose": lambda at, shape, x: x.transpose(at.get("perm")),
-    "Concat": lambda at, shape, *parts: np.concatenate(parts, at["axis"]),
-    "Gather": lambda at, shape, x, indices: x.take(indices, at.get("axis", 0)),
-    "Slice": _slice,
-    "Expand": lambda at, shape, x, _: np.broadcast_to(x, shape),
-    "ConstantOfShape": _fill,
-    "Add": _arithmetic(np.add),
-    "Sub": _arithmetic(np.subtract),
-    "Mul": _arithmetic(np.multiply, lambda a, b: a * b),
-    "Div": _arithmetic(_divide, ratio),
-    "Mod": lambda at, shape, a, b: _arithmetic(np.fmod if at.get("fmod") else np.mod)(at, shape, a, b),
-    "Pow": lambda at, shape, a, b: np.power(a, b),
-    "Neg": lambda at, shape, x: -x,
-    "Sqrt": lambda at, shape, x: np.sqrt(x),
-    "Reciprocal": lambda at, shape, x: 1 / x,
-    "Equal": lambda at, shape, a, b: a.astype(np.float64) == b.astype(np.float64),
-    "Where": lambda at, shape, condition, a, b: np.where(condition, a, b),
-}

@@ -1,4 +1,4 @@
-"""Reading and writing linear layers. Only this file knows how each operator stores its weights."""
+"""Reading and writing linear layers."""
 
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
 from bnfold.graph.ops import quantised
+from bnfold.graph.ops.layouts import output_axis as output_axis
 
 LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
@@ -59,11 +60,6 @@ def read_pool(analysis: Analysis, node: ir.Node) -> Linear:
         if isinstance(channels, int) and counts_every_tap and window.is_explicit:
             return averaging(channels, window)
     raise Blocked("is not a plain average")
-
-
-def output_axis(node: ir.Node) -> int:
-    """The axis of the stored weights that runs over output channels."""
-    return 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
 
 
 def _read_bias(analysis: Analysis, node: ir.Node, channels: int) -> Array:

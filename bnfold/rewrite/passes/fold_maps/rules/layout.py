@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from operator import itemgetter
 
 import numpy as np
 
 from bnfold.algebra.affine import Affine, Array, joined
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.dims import fixed
-from bnfold.graph.constants import RESHAPES, slices
-from bnfold.graph.nodes import attribute, attributes_of, required
+from bnfold.graph.nodes import attribute, required
+from bnfold.graph.operators import RESHAPES
 from bnfold.graph.ops.maps import SIGNS
 from bnfold.graph.ops.pad import padding_of
+from bnfold.graph.ops.slices import cuts
 from bnfold.rewrite.passes.fold_maps.rules.base import Maps, Moves, Site, no_shift, not_along, rule, unary
 
 
@@ -119,9 +119,8 @@ def slice_(site: Site, step: Affine) -> Affine:
     axes = site.constant(3)
     if not step.sizes or (axes is not None and step.sizes.keys().isdisjoint(map(site.axis, axes.ravel().tolist()))):
         return step
-    settings = attributes_of(site.node)
-    for axis, part in slices(settings, *map(site.constant, range(1, len(site.node.inputs)))).items():
-        step = _select(site, step, site.axis(axis), itemgetter(part))
+    for axis, cut in cuts(site.node, [site.constant(index) for index in range(1, 5)]).items():
+        step = _select(site, step, site.axis(axis), cut.of)
     return step
 
 

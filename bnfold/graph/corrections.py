@@ -1,0 +1,117 @@
+"""Where onnx infers less than can be known, as with open sizes, or something else than onnxruntime computes.
+
+Rewrites store sizes in the graph, so one that is in doubt must stay open.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array
+from bnfold.algebra.dims import Dim, Open, Shape, product, ratio, unknown
+from bnfold.graph.nodes import attribute, operand
+from bnfold.graph.ops.slices import cuts
+
+
+class Question(NamedTuple):
+    node: ir.Node
+    shape: Shape | None  # of the first input
+    data: list[Array | None]  # the contents of the inputs, where they are known
+    inferred: Shape | None  # by onnx, for the outputs
+
+
+def _changed(shape: Shape, sizes: dict[int, Dim]) -> Shape:
+    dims = list(shape)
+    for axis, size in sizes.items():
+        dims[axis] = size
+    return tuple(dims)
+
+
+def _opened(shape: Shape, axes: Iterable[int]) -> Shape:
+    return _changed(shape, {axis: unknown() for axis in axes})
+
+
+def _reshape(q: Question) -> Shape | None:
+    if q.data[1] is None or q.data[1].ndim != 1:
+        return q.inferred
+    dims: list[Dim] = q.data[1].tolist()
+    for axis, dim in enumerate(dims):
+        if dim == 0 and not attribute(q.node, "allowzero"):
+            dims[axis] = unknown() if q.shape is None else q.shape[axis]
+    rest = q.shape is not None and ratio(product(q.shape), product(dim for dim in dims if dim != -1))
+    return tuple(rest or unknown() if dim == -1 else dim for dim in dims)
+
+
+def _flatten(q: Question) -> Shape:
+    axis = attribute(q.node, "axis", 1)
+    return (unknown(), unknown()) if q.shape is None else (product(q.shape[:axis]), product(q.shape[axis:]))
+
+
+def _filled(q: Question) -> Shape | None:
+    return q.inferred if q.data[0] is None else tuple(q.data[0].ravel().tolist())
+
+
+def _expand(q: Question) -> Shape | None:
+    if q.shape is None or q.data[1] is None or q.data[1].dtype != object:
+        return q.inferred
+    target = q.data[1].ravel().tolist()
+    rank = max(len(q.shape), len(target))
+    pairs = zip(*([1] * (rank - len(dims)) + list(dims) for dims in (q.shape, target)), strict=True)
+    return tuple(b if a in (1, b) else a if b == 1 or isinstance(a, int) else unknown() for a, b in pairs)
+
+
+def _resize(q: Question) -> Shape | None:
+    node, shape = q.node, q.shape or (q.inferred and _opened(q.inferred, range(len(q.inferred))))
+    if shape is None:
+        return None
+    axes, sizes = attribute(node, "axes") or range(len(shape)), q.data[3]
+    scales = attribute(node, "scales", q.data[1 if len(node.inputs) == 2 else 2])
+    if sizes is not None and sizes.size and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+        return _changed(shape, dict(zip(axes, sizes.ravel().tolist(), strict=True)))
+    if scales is None or not np.size(scales) or "crop" in attribute(node, "coordinate_transformation_mode", ""):
+        return _opened(shape, axes)
+    pairs = zip(axes, np.ravel(scales).tolist(), strict=True)
+    return _changed(shape, {axis: _scaled(shape[axis], scale) for axis, scale in pairs})
+
+
+def _scaled(dim: Dim, scale: float) -> Dim:
+    """onnxruntime multiplies in float32 and onnx in float64, so that 10 times 1.3 is 13 to one and 12 to the other."""
+    if not 0 < scale < 2**24:
+        return unknown()
+    if isinstance(dim, Open):
+        return dim * int(scale) if scale.is_integer() else unknown()
+    return size if (size := int(dim * scale)) == int(np.float32(dim) * np.float32(scale)) else unknown()
+
+
+def _slice(q: Question) -> Shape | None:
+    bounds, is_missing = q.data[1:5], [operand(q.node, i) is not None and q.data[i] is None for i in range(1, 5)]
+    if q.shape is None or is_missing[2] or (bounds[2] is not None and bounds[2].dtype == object):
+        return q.inferred and _opened(q.inferred, range(len(q.inferred)))
+    if any(is_missing):
+        return _opened(q.shape, range(len(q.shape)) if bounds[2] is None else bounds[2].ravel().tolist())
+    return _changed(q.shape, {axis: cut.length(q.shape[axis]) for axis, cut in cuts(q.node, bounds).items()})
+
+
+def _pool(q: Question) -> Shape | None:
+    """onnx counts a last window that starts in the padding, and runtimes each pad a dilated window in their own way."""
+    node = q.node
+    has_gaps = any(attribute(node, "pads", ())) or max(attribute(node, "strides") or [1]) > min(
+        attribute(node, "kernel_shape")
+    )
+    is_automatic = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
+    is_dilated = max(attribute(node, "dilations") or [1]) > 1
+    is_in_doubt = (attribute(node, "ceil_mode") and (has_gaps or is_automatic)) or (is_automatic and is_dilated)
+    return _opened(q.inferred, range(2, len(q.inferred))) if q.inferred and is_in_doubt else q.inferred
+
+
+CORRECTIONS: dict[str, Callable[[Question], Shape | None]] = {
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "ConstantOfShape": _filled,
+    "Expand": _expand,
+    "Slice": _slice,
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+}

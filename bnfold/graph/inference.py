@@ -1,0 +1,75 @@
+"""The types and shapes of one node's outputs, by onnx's own inference."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import onnx
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array
+from bnfold.algebra.dims import Dim, Open, Shape, unknown
+from bnfold.graph.corrections import CORRECTIONS, Question
+from bnfold.graph.operators import Operator
+from bnfold.graph.shapes import Info
+
+# With open sizes numbered in order of appearance, a network's repeated blocks all ask the same question.
+_Numbered = tuple[int, tuple[int | str | None, ...] | None]
+_Data = tuple[tuple[int, ...], bytes]
+
+
+class Invalid(Exception):
+    """The node does not follow its operator's specification, so nothing can be assumed about it."""
+
+
+def infer(opset: int, node: ir.Node, inputs: Sequence[Info | None], data: Sequence[Array | None]) -> list[Info]:
+    """`data` holds the contents of the inputs that may decide a shape."""
+    names: dict[Open, str] = {}
+
+    def number(shape: Shape | None) -> tuple[int | str, ...] | None:
+        if shape is None:
+            return None
+        return tuple([d if isinstance(d, int) else names.setdefault(d, str(len(names))) for d in shape])
+
+    def restore(dims: tuple[int | str | None, ...] | None) -> Shape | None:
+        return None if dims is None else tuple([d if isinstance(d, int) else sizes.get(d) or unknown() for d in dims])
+
+    numbered = tuple([info and (info.dtype, number(info.shape)) for info in inputs])
+    contents = tuple([None if a is None or a.dtype == object else (a.shape, a.tobytes()) for a in data])
+    answers = _ask_onnx(opset, Operator.of(node), numbered, contents)
+    sizes: dict[int | str | None, Dim] = {name: dim for dim, name in names.items()}
+    outputs = [Info(ir.DataType(dtype), restore(dims)) for dtype, dims in answers]
+    if (correct := CORRECTIONS.get(node.op_type)) and (first := inputs[0]) and outputs[0].dtype:
+        try:
+            shape = correct(Question(node, first.shape, [*data, *[None] * 4], outputs[0].shape))
+        except (IndexError, ValueError) as error:  # onnx checks settings only where it knows them all
+            raise Invalid(f"its settings do not suit its input: {error}") from None
+        outputs = [Info(info.dtype, shape) for info in outputs]
+    return outputs
+
+
+@lru_cache(4096)
+def _ask_onnx(
+    opset: int, operator: Operator, inputs: tuple[_Numbered | None, ...], contents: tuple[_Data | None, ...]
+) -> list[_Numbered]:
+    try:
+        node, types, tensors = operator.proto(inputs), {}, {}
+        for name, info, content in zip(node.input, inputs, contents, strict=True):
+            if info:
+                types[name] = onnx.helper.make_tensor_type_proto(*info)
+            if info and content:
+                tensors[name] = onnx.TensorProto(data_type=info[0], dims=content[0], raw_data=content[1])
+        if all(info is None or info[0] for info in inputs):
+            schema, imports = onnx.defs.get_schema(node.op_type, opset), [onnx.helper.make_opsetid("", opset)]
+            found = onnx.shape_inference.infer_node_outputs(schema, node, types, tensors, opset_imports=imports)
+        else:  # with a type unknown, only the node's form can be checked
+            context, found = onnx.checker.C.CheckerContext(), {}
+            context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+            onnx.checker.check_node(node, context)
+    except Exception as error:  # onnx's C++ errors arrive under many unrelated types
+        raise Invalid(str(error)) from None
+    return [_number(found.get(name, onnx.TypeProto()).tensor_type) for name in node.output]
+
+
+def _number(kind: onnx.TypeProto.Tensor) -> _Numbered:
+    dims = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in kind.shape.dim)
+    return kind.elem_type, tuple(dims) if kind.HasField("shape") else None

@@ -1,0 +1,79 @@
+"""Follows shape arithmetic where some sizes are open. Such a tensor is a small array of objects, each a Dim."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array
+from bnfold.algebra.dims import Dim, Open, product, ratio, unknown
+from bnfold.graph.evaluator import Kernel
+from bnfold.graph.operators import RESHAPES
+
+# The operators that only move numbers, and the inputs that they move.
+_MOVED = {
+    **dict.fromkeys([*RESHAPES, *"Cast Expand Gather Identity Slice Split Tile Transpose".split()], slice(1)),
+    "Concat": slice(None),
+    "Where": slice(1, 3),
+}
+_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Equal"})
+FOLLOWED = _MOVED.keys() | _ARITHMETIC | {"ReduceProd"}
+
+
+class OpenSizes:
+    def __init__(self) -> None:
+        self._results: dict[tuple[str, Dim, Dim], Dim] = {}  # so that a repeated sum is known to be the same
+        self._signed: set[int] = set()  # the symbols that may be negative, unlike those of true sizes
+
+    def anything(self, shape: tuple[int, ...]) -> Array:
+        """Whole numbers of which nothing is known."""
+        return np.array([self._any() for _ in np.ndindex(shape)], object).reshape(shape)
+
+    def follow(self, node: ir.Node, kernel: Kernel, inputs: Sequence[Array | None]) -> Sequence[Array]:
+        """A node's outputs, or none if they cannot be told."""
+        if node.op_type in _MOVED:
+            return _move(kernel, list(inputs), _MOVED[node.op_type])
+        first, *others = (array for array in inputs if array is not None)
+        if node.op_type == "ReduceProd":
+            is_whole = first.ndim == 1 and not any(axes.dtype == object for axes in others)
+            (ones,) = kernel([np.ones(first.shape), *inputs[1:]]) if is_whole else (first,)
+            return [np.full(ones.shape, product(first.flat), object)] if is_whole and ones.size == 1 else []
+        if len(others) != 1 or (node.op_type == "Mod" and node.attributes):
+            return []
+        result = np.array(np.frompyfunc(partial(self._combine, node.op_type, kernel), 2, 1)(first, *others), object)
+        return [] if None in result else [result]
+
+    def _combine(self, op_type: str, kernel: Kernel, a: Dim, b: Dim) -> Dim | None:
+        if not isinstance(a, Open) and not isinstance(b, Open):
+            return int(kernel([np.array(a), np.array(b)])[0])
+        match op_type:
+            case "Equal":  # exporters compare a shape with -1
+                return 1 if a == b else 0 if self._is_below(a, b) or self._is_below(b, a) else None
+            case "Mul":
+                return a * b
+            case "Div" if (quotient := ratio(a, b)) is not None:
+                return quotient
+            case "Add" | "Sub" if b == 0:
+                return a
+        return self._results.setdefault((op_type, a, b), self._any())
+
+    def _is_below(self, a: Dim, b: Dim) -> bool:
+        is_size = isinstance(b, Open) and b.factor > 0 and self._signed.isdisjoint(b.symbols)
+        return is_size and isinstance(a, int) and a < 0
+
+    def _any(self) -> Open:
+        self._signed.update((dim := unknown()).symbols)
+        return dim
+
+
+def _move(kernel: Kernel, inputs: list[Array | None], moved: slice) -> list[Array]:
+    """Let the operator move the places of the numbers in a table, and then look them up."""
+    table: list[Dim] = []
+    for index in range(len(inputs))[moved]:
+        array = np.asarray(inputs[index])
+        inputs[index] = np.arange(len(table), len(table) + array.size).reshape(array.shape)
+        table += array.ravel().tolist()
+    if any(array is not None and array.dtype == object for array in inputs):
+        return []
+    return [np.array(table, object)[places, ...] for places in kernel(inputs)]

@@ -1,0 +1,48 @@
+"""A node apart from its graph. Repeated blocks have equal ones, so what a library says of one can be cached."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+# Their results differ from run to run. A Dropout's do in training mode.
+RANDOM = frozenset(
+    "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
+)
+_TENSOR = ir.AttributeType.TENSOR
+
+
+class Operator(NamedTuple):
+    op_type: str
+    settings: tuple[tuple[str, ir.AttributeType, Any], ...]  # a tensor is serialised, so that equal ones are equal
+    outputs: tuple[bool, ...]  # which are asked for
+
+    @classmethod
+    def of(cls, node: ir.Node) -> "Operator":
+        settings = [
+            (name, attr.type, _serialised(attr.value) if attr.type == _TENSOR else attr.value)
+            for name, attr in sorted(node.attributes.data.items())
+        ]
+        return cls(node.op_type, tuple(settings), tuple([bool(output.name) for output in node.outputs]))
+
+    def proto(self, inputs: Sequence[object]) -> onnx.NodeProto:
+        """`inputs` holds None for each that is left out."""
+        node = onnx.NodeProto(
+            op_type=self.op_type,
+            input=["" if given is None else f"in{i}" for i, given in enumerate(inputs)],
+            output=[f"out{i}" if is_asked_for else "" for i, is_asked_for in enumerate(self.outputs)],
+        )
+        for name, kind, value in self.settings:
+            if kind == _TENSOR:
+                node.attribute.append(onnx.helper.make_attribute(name, onnx.TensorProto.FromString(value)))
+            else:
+                node.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, kind, value)))
+        return node
+
+
+def _serialised(tensor: ir.TensorProtocol) -> bytes:
+    proto = ir.serde.serialize_tensor(tensor)
+    proto.ClearField("name")
+    return proto.SerializeToString()
