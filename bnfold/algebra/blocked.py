@@ -12,6 +12,7 @@ class Cause(Enum):
         "remove outputs that you do not need, or normalise outside the model",
     )
     NO_GAIN = "it would gain nothing", "nothing is lost; for a target without BatchNorm, pass --as-conv"
+    LARGER = "the file would grow", "store each layer's own weights as floats"
     UNKNOWN = "bnfold does not know an operator", "export with standard operators, at an opset from 7 to 28"
     OPEN = "a size is not known", "export with fixed sizes"
     VARIABLE = "parameters are not constant", "store them as initializers that are not listed as inputs"
@@ -20,6 +21,7 @@ class Cause(Enum):
     QUANTISED = "the model is already quantised", "fold before quantising"
     PRECISION = "too many digits would be lost", "fold in float32 before converting, or pass --as-conv"
     OPTION = "an option rules it out", "drop --keep or --adjacent-only"
+    INT8 = "int8 would lose accuracy", "if the model will not be quantised, pass --float-only"
     UNCHECKED = "it did not pass its check", "give real data with --inputs"
 
     def __init__(self, summary: str, advice: str) -> None:

@@ -1,12 +1,15 @@
-"""How much of the file a layer's weights take up, which may be far less than they amount to."""
+"""How much of the file a constant takes up, which may be far less than it amounts to."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
 from bnfold.algebra.dims import fixed
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import op, reads
+
+TRIFLE = 1024  # bytes
 
 
 def full_bytes(analysis: Analysis, value: ir.Value) -> float:
@@ -15,14 +18,27 @@ def full_bytes(analysis: Analysis, value: ir.Value) -> float:
     return math.prod(fixed(shape) or ()) * dtype.itemsize if dtype and dtype != ir.DataType.STRING else 0
 
 
-def stored_bytes(analysis: Analysis, value: ir.Value, private: bool = False) -> float:
-    """What a constant is computed from. With `private`, only as far as one reader is all that needs it."""
-    total, waiting = 0.0, [value]
-    for value in waiting:
-        if private and (len(reads(value)) > 1 or value.is_graph_output()):
-            continue
-        if (node := value.producer()) is None or op(node) == "Constant":
-            total += full_bytes(analysis, value)
+def private_bytes(analysis: Analysis, value: ir.Value) -> float:
+    """What the file would lose if one reader gave up a constant."""
+    sources = _sources(analysis, value, lambda each: len(reads(each)) == 1 and not each.is_graph_output())
+    return sum(full_bytes(analysis, source) for source in sources)
+
+
+def is_narrow(analysis: Analysis, value: ir.Value) -> bool:
+    """Whether a constant is made from less data than it amounts to: in a narrower type, or from far fewer numbers."""
+    if value.producer() is None:
+        return False
+    sizes = {source: full_bytes(analysis, source) for source in _sources(analysis, value, lambda _: True)}
+    saved = full_bytes(analysis, value) - sum(sizes.values())
+    bulk = max(sizes, key=sizes.__getitem__, default=value)
+    return saved > (TRIFLE if analysis.info(bulk).dtype == analysis.info(value).dtype else 0)
+
+
+def _sources(analysis: Analysis, value: ir.Value, follows: Callable[[ir.Value], bool]) -> Iterator[ir.Value]:
+    """The stored tensors behind a constant."""
+    reached = [value]
+    for each in filter(follows, reached):
+        if (node := each.producer()) is None or op(node) == "Constant":
+            yield each
         else:
-            waiting += {x: None for x in node.inputs if x and analysis.is_constant(x) and x not in waiting}
-    return total
+            reached += {x: None for x in node.inputs if x and analysis.is_constant(x) and x not in reached}

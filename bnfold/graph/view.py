@@ -13,11 +13,11 @@ from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import PRECISIONS, Precision
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import BATCHNORM, op, required
-from bnfold.graph.ops import quantised
 from bnfold.graph.ops.layers import LAYERS, output_axis, read_layer
 from bnfold.graph.ops.maps import MapNode, read_arithmetic, read_norm, read_sign
+from bnfold.graph.ops.quantised import Narrow, quantiser_of
 from bnfold.graph.origins import Origins
-from bnfold.graph.storage import full_bytes, stored_bytes
+from bnfold.graph.storage import full_bytes, is_narrow, private_bytes
 
 Parameters = Linear | Norm
 ABSORBERS = LAYERS | {BATCHNORM}  # the operators that have Parameters, and so can take in a map
@@ -34,6 +34,7 @@ class ModelView:
     spared: set[int] = field(default_factory=set)  # the positions of the nodes that --keep names
     # What each node held before its weights were rounded. Edits start from here, so that they are rounded once.
     exact: dict[ir.Node, Parameters] = field(default_factory=dict)
+    gains: dict[ir.Value, float] = field(default_factory=dict)  # how many times as large tensors have become
     rewired: set[ir.Node] = field(default_factory=set)  # nodes that an edit has given another input
 
     def check_editable(self, node: ir.Node) -> None:
@@ -60,9 +61,16 @@ class ModelView:
 
     def parameters(self, node: ir.Node) -> Parameters:
         self.check_editable(node)
-        if node not in self.exact:
-            self.exact[node] = (read_norm if node.op_type == BATCHNORM else read_layer)(self.analysis, node)
+        # Narrow weights are read anew, as it is the graph that holds their exact scales.
+        if (known := self.exact.get(node)) is None or (isinstance(known, Linear) and isinstance(known.weights, Narrow)):
+            self.exact[node] = read_norm(self.analysis, node) if node.op_type == BATCHNORM else self._read_layer(node)
         return self.exact[node]
+
+    def _read_layer(self, node: ir.Node) -> Linear:
+        layer = read_layer(self.analysis, node)
+        if quantiser_of(node) or is_narrow(self.analysis, required(node, 1)):
+            return replace(layer, weights=Narrow(layer.weights.read, layer.weights.shape, output_axis(node)))
+        return layer
 
     def norm(self, node: ir.Node) -> Norm:
         return cast(Norm, self.parameters(node))
@@ -81,7 +89,7 @@ class ModelView:
     def would_grow(self, layer: ir.Node) -> bool:
         """Whether new weights would enlarge the file, as the layer's own are shared, or stored in a narrow type."""
         weights = required(layer, 1)
-        return stored_bytes(self.analysis, weights, private=True) < full_bytes(self.analysis, weights)
+        return private_bytes(self.analysis, weights) < full_bytes(self.analysis, weights)
 
     def held(self, layer: Linear) -> Linear:
         """A layer whose weights are computed once. Those that stay on disk are computed anew, so as not to pile up."""
@@ -96,8 +104,8 @@ class ModelView:
             precision.check_array(max(others, key=lambda values: abs(values).max()))
             return
         precision.check_layer(parameters)
-        if quantiser := quantised.quantiser_of(node):
-            quantised.check(self.analysis, quantiser, parameters, output_axis(node), precision)
+        if isinstance(parameters.weights, Narrow):
+            parameters.weights.check(self.analysis, node, parameters, precision)
 
 
 @cache

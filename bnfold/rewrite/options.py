@@ -18,6 +18,7 @@ class Options:
 
     def __post_init__(self) -> None:
         implied = dict.fromkeys(("merge", "shrink", "tidy"), False) if self.adjacent_only else {}
+        implied |= {"float_only": True} if self.require_all else {}
         for name, value in implied.items():
             object.__setattr__(self, name, value)
 

@@ -1,17 +1,19 @@
-"""Weights that come from DequantizeLinear. The integers never change, so a map can only go into their scales."""
+"""Weights that are stored in a narrow type. The stored numbers never change, so a map goes into their scales."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.blocked import Blocked, Cause
-from bnfold.algebra.linear import Linear
+from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
+from bnfold.graph.storage import full_bytes
 
 
 def quantiser_of(layer: ir.Node, index: int = 1) -> ir.Node | None:
@@ -22,7 +24,7 @@ def quantiser_of(layer: ir.Node, index: int = 1) -> ir.Node | None:
 def dequantised(analysis: Analysis, quantiser: ir.Node) -> Callable[[], Array]:
     if not all(analysis.is_constant(value) for value in quantiser.inputs if value) or quantiser in analysis.invalid:
         raise Blocked("has weights that are quantised at run time", Cause.QUANTISED)
-    integers, scale = analysis.recipe(required(quantiser)), _scale(analysis, quantiser)
+    integers, scale = analysis.recipe(required(quantiser)), _numbers(analysis, quantiser, 1)
     if attribute(quantiser, "block_size") or scale.ndim > 1:
         raise Blocked("has weights that are quantised in blocks", Cause.QUANTISED)
     zero = analysis.constant(operand(quantiser, 2))
@@ -33,31 +35,65 @@ def dequantised(analysis: Analysis, quantiser: ir.Node) -> Callable[[], Array]:
     return lambda: (integers().astype(np.float32) - offset) * scale.reshape(shape)
 
 
-def check(analysis: Analysis, quantiser: ir.Node, layer: Linear, output_axis: int, precision: Precision) -> None:
-    """Make sure that the layer's scales can be stored in the quantiser's, in the form that integer kernels take."""
-    scale = _scale(analysis, quantiser)
-    if (layer.in_scale != 1).any():
-        raise Blocked("has quantised weights, which cannot take a scale on their inputs", Cause.QUANTISED)
-    rank = len(layer.weights.shape) - 1
-    per_channel = scale.size == layer.outputs and attribute(quantiser, "axis", 1) % rank == output_axis
-    if not per_channel and (layer.out_scale != layer.out_scale[0]).any():
-        raise Blocked("has quantised weights without a scale for each output channel", Cause.QUANTISED)
-    scale = _rescaled(scale, layer)
-    if not ((scale >= np.finfo(precision.dtype).tiny) & (scale <= np.finfo(precision.dtype).max)).all():
-        raise Blocked("has quantised weights, whose scales must stay positive and in range", Cause.QUANTISED)
+@dataclass(frozen=True, eq=False)
+class Narrow(Weights):
+    """Weights behind DequantizeLinear, or behind a Cast and perhaps a Mul, as the graph gives them now."""
+
+    output_axis: int
+
+    def check(self, analysis: Analysis, node: ir.Node, layer: Linear, precision: Precision) -> None:
+        """Make sure that the layer's scales can be stored beside these weights."""
+        if quantiser := quantiser_of(node):
+            scale, limits = self._quantiser_scale(analysis, quantiser, layer), np.finfo(precision.dtype)
+            if not ((scale >= limits.tiny) & (scale <= limits.max)).all():
+                raise Blocked("has quantised weights, whose scales must stay positive and in range", Cause.QUANTISED)
+        else:
+            precision.check_array(self._source_and_scale(analysis, node, layer)[1])
+
+    def write(self, editor: Editor, node: ir.Node, layer: Linear, precision: Precision) -> None:
+        """Give the layer a scaling node of its own, as the old one may serve others."""
+        if (layer.factor() == 1).all():
+            return
+        if quantiser := quantiser_of(node):
+            scale = self._quantiser_scale(editor.analysis, quantiser, layer)
+            scaler = editor.add_node(node, "DequantizeLinear", quantiser.inputs, like=quantiser)
+        else:
+            source, scale = self._source_and_scale(editor.analysis, node, layer)
+            scaler = editor.add_node(node, "Mul", [source, None])
+        editor.set_array(scaler, 1, scale, precision)
+        editor.analysis.learn(scaler)
+        editor.set_input(node, 1, scaler.outputs[0])
+
+    def _quantiser_scale(self, analysis: Analysis, quantiser: ir.Node, layer: Linear) -> Array:
+        """It keeps its form, which is the one that integer kernels take."""
+        scale, rank = _numbers(analysis, quantiser, 1), len(self.shape) - 1
+        if (layer.in_scale != 1).any():
+            raise Blocked("has quantised weights, which cannot take a scale on their inputs", Cause.QUANTISED)
+        if (layer.out_scale == layer.out_scale[0]).all():
+            return np.asarray(scale * layer.out_scale[0])
+        if scale.size != layer.outputs or attribute(quantiser, "axis", 1) % rank != self.output_axis:
+            raise Blocked("has quantised weights without a scale for each output channel", Cause.QUANTISED)
+        return np.asarray(scale * layer.out_scale)
+
+    def _source_and_scale(self, analysis: Analysis, node: ir.Node, layer: Linear) -> tuple[ir.Value, Array]:
+        """The operands of a Mul that gives the new weights. It replaces the one that is there, if no larger."""
+        factor = layer.factor().swapaxes(1, 1 + self.output_axis)
+        if len(factor) > 1:  # the stored weights have their groups within their first axis
+            factor = np.broadcast_to(factor, (len(factor), self.shape[1 + self.output_axis], *factor.shape[2:]))
+        factor, room = factor.reshape(-1, *factor.shape[2:]), max(layer.inputs, layer.outputs)
+        if factor.size > room:
+            raise Blocked("has weights of a narrow type, whose scales would make the file larger", Cause.LARGER)
+        if (scaler := (weights := required(node, 1)).producer()) is not None and op(scaler) == "Mul":
+            index = min((1, 0), key=lambda i: full_bytes(analysis, required(scaler, i)))
+            if np.broadcast(scale := _numbers(analysis, scaler, index), factor).size <= max(room, scale.size):
+                return required(scaler, 1 - index), scale * factor
+        return weights, factor
 
 
-def rescale(editor: Editor, node: ir.Node, quantiser: ir.Node, layer: Linear, precision: Precision) -> None:
-    """Give the layer a quantiser of its own, as the old one may serve others."""
-    copy = editor.add_node(node, "DequantizeLinear", quantiser.inputs, like=quantiser)
-    editor.set_array(copy, 1, _rescaled(_scale(editor.analysis, quantiser), layer), precision)
-    editor.analysis.learn(copy)
-    editor.set_input(node, 1, copy.outputs[0])
+def rescale(editor: Editor, node: ir.Node, _: ir.Node, layer: Linear, precision: Precision) -> None:
+    assert isinstance(layer.weights, Narrow)
+    layer.weights.write(editor, node, layer, precision)
 
 
-def _scale(analysis: Analysis, quantiser: ir.Node) -> Array:
-    return analysis.recipe(required(quantiser, 1))().astype(np.float64)
-
-
-def _rescaled(scale: Array, layer: Linear) -> Array:
-    return np.asarray(scale * (layer.out_scale if layer.out_scale.size == scale.size > 1 else layer.out_scale[0]))
+def _numbers(analysis: Analysis, node: ir.Node, index: int) -> Array:
+    return analysis.recipe(required(node, index))().astype(np.float64)

@@ -53,10 +53,10 @@ def branches_of(model: ModelView, root: ir.Node) -> Iterator[Branch]:
             signs = (sign, -sign) if op(node) == "Sub" else (sign,) * len(node.inputs)
             waiting += reversed(list(zip(signs, filter(None, node.inputs), strict=True)))
         else:
-            yield _follow(model, Branch(sign, value, value))
+            yield follow(model, Branch(sign, value, value))
 
 
-def _follow(model: ModelView, branch: Branch) -> Branch:
+def follow(model: ModelView, branch: Branch, most_layers: int = _LAYERS_IN_A_BRANCH) -> Branch:
     """Extend a branch backward through the linear nodes that serve nothing else."""
     layers = 0
     with suppress(Blocked):
@@ -64,7 +64,7 @@ def _follow(model: ModelView, branch: Branch) -> Branch:
             if has_other_results(node):
                 break
             step, index = _linear_step(model, node)
-            if (layers := layers + isinstance(step, Linear)) > _LAYERS_IN_A_BRANCH:
+            if (layers := layers + isinstance(step, Linear)) > most_layers:
                 break
             branch.nodes.append(node)
             branch.steps.append(step)
