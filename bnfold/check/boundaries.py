@@ -2,11 +2,34 @@
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from bnfold.graph.history import Rewrite
 from bnfold.graph.nodes import all_nodes, subgraphs
+
+
+@dataclass(frozen=True)
+class Place:
+    """A subgraph or a function, named so that it is found again in another copy of the model."""
+
+    outer: "Place | None"
+    holder: str  # the first output of the node that holds a subgraph, or a function's name
+    attribute: str = "function"
+
+    def is_within(self, holders: Collection[str | None]) -> bool:
+        return self.holder in holders or bool(self.outer and self.outer.is_within(holders))
+
+    def __str__(self) -> str:
+        return f"the {self.attribute} of '{self.holder}'"
+
+
+def sources_of(node: ir.Node, model: ir.Model) -> list[ir.Value]:
+    """What a node's outputs are made of: its inputs, and the results of its subgraphs or its function."""
+    function = model.functions.get(node.op_identifier()) if model.functions else None
+    bodies = subgraphs(node) + ([] if function is None else [function.graph])
+    return [value for value in (*node.inputs, *(v for body in bodies for v in body.outputs)) if value]
 
 
 class Boundaries:
@@ -17,14 +40,26 @@ class Boundaries:
         self._outputs: list[Sequence[ir.Value]] = []
         self._sources: dict[ir.Value, list[ir.Value]] = {}
         self._targets: dict[ir.Value, list[ir.Value]] = defaultdict(list)
-        for node in all_nodes(model):
-            function = model.functions.get(node.op_identifier())
-            bodies = subgraphs(node) + ([] if function is None else [function.graph])
-            sources = [value for value in (*node.inputs, *(v for body in bodies for v in body.outputs)) if value]
+        self._places: list[Place | None] = []
+        places = {function.graph: Place(None, function.name) for function in model.functions.values()}
+        for node in reversed(list(all_nodes(model))):  # a holder comes before the nodes in its subgraphs
+            self._places.append(place := places.get(node.graph) if node.graph is not None else None)
+            for attribute in node.attributes.data.values():
+                if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
+                    places[attribute.value] = Place(place, str(node.outputs[0].name), attribute.name)
             self._outputs.append(node.outputs)
-            self._sources.update(dict.fromkeys(node.outputs, sources))
+            self._sources.update(dict.fromkeys(node.outputs, sources := sources_of(node, model)))
             for value in sources:
                 self._targets[value] += node.outputs
+        self._places.reverse()
+        self._outputs.reverse()
+        self._holders = {position: str(outputs[0].name) for position, outputs in enumerate(self._outputs) if outputs}
+
+    def places(self, rewrite: Rewrite) -> set[Place]:
+        """The subgraphs and functions that a rewrite changes, less those that it does away with altogether."""
+        touched = {self._holders.get(position) for position in rewrite.touched}
+        places = filter(None, (self._places[position] for position in rewrite.touched))
+        return {place for place in places if not place.is_within(touched)}
 
     def of(self, rewrites: Iterable[Rewrite], shared: Collection[str | None]) -> list[str]:
         starts = [value for rewrite in rewrites for value in self._touched(rewrite)]

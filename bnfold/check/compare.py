@@ -1,83 +1,106 @@
-"""How far apart two results are, and whether that says anything."""
+"""The one comparison behind every verdict. A difference is rounding only if an experiment moves the tensor as much."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from bnfold.algebra.affine import Array
+from bnfold.check.detections import in_same_order
+from bnfold.check.difference import Difference, mean_error
+from bnfold.check.findings import Finding
+from bnfold.check.noise import add_noise
+from bnfold.check.pieces import Piece
+from bnfold.check.runtime import RunFailed, Tensors
+from bnfold.check.tolerance import Tolerances
+from bnfold.reports.verify import Comparison, Role
 
-_MASK_RATIO = 100  # negative numbers this many times the greatest number may be a mask
-_SATURATED = 1e-6
-
-
-class Difference(NamedTuple):
-    error: float  # relative to the tensor's size; infinite where no tolerance could cover it
-    has_numbers: bool  # it is not empty or all NaN
-    varies: bool  # nor constant, nor a saturated head's zeros and ones
-    follows_inputs: bool  # nor the same in all samples
-
-
-def difference(wanted: Sequence[Any], got: Sequence[Any]) -> Difference:
-    """Compare one tensor over all samples."""
-    left, right = [a for value in wanted for a in _arrays(value)], [a for value in got for a in _arrays(value)]
-    if [(a.shape, a.dtype) for a in left] != [(a.shape, a.dtype) for a in right]:
-        return Difference(np.inf, True, True, True)
-    floats = [(a, b) for a, b in zip(left, right, strict=True) if a.size and a.dtype.kind == "f"]
-    exact = [(a, b) for a, b in zip(left, right, strict=True) if a.size and a.dtype.kind != "f"]
-    with np.errstate(all="ignore"):
-        lows, highs, gaps = np.array([_extremes(a, b) for a, b in floats]).reshape(-1, 3).T
-        low, high, gap = lows.min(initial=np.inf), highs.max(initial=-np.inf), gaps.max(initial=0)
-        error = gap / max(abs(low), abs(high)) if 0 < gap < np.inf else gap
-    if 0 < error < np.inf and -low / _MASK_RATIO > abs(high):
-        error = max(error, *(_error_beside_mask(a, b, abs(high)) for a, b in floats))
-    if not all(np.array_equal(a, b) for a, b in exact):
-        error = np.inf
-    is_saturated = low >= 0 and abs(high - 1) < _SATURATED and all((a * (1 - a) < _SATURATED).all() for a, _ in floats)
-    is_one_number = sum(a.size for a in left) == 1 and low == high != 0
-    varies = (
-        (low < high and not is_saturated) or is_one_number or any((a != exact[0][0].flat[0]).any() for a, _ in exact)
-    )
-    return Difference(float(error), bool(exact or low <= high), bool(varies), len(wanted) == 1 or _differ(wanted))
+_MARGIN = 4  # how many times further than noise a difference may go
+_DRAWS = 16  # a tie falls the other way in about every second draw
+_FEWEST_DRAWS, _HOPELESS = 3, 100  # after so many draws, a difference so many times the noise needs no more
+_DROWNED = 5e-2  # a mean error past which a sample says nothing, even if noise explains it
 
 
-def _extremes(wanted: Array, got: Array) -> tuple[float, float, float]:
-    """The least and greatest finite number wanted, and the largest gap."""
-    if wanted.dtype == np.float16:
-        wanted, got = wanted.astype(np.float32), got.astype(np.float32)
-    gaps = np.asarray(wanted - got)
-    if np.isfinite(gap := max(gaps.max(), -gaps.min())):
-        return wanted.min(), wanted.max(), gap
-    finite = np.isfinite(wanted)
-    agree = np.isfinite(got[finite]).all() and np.array_equal(wanted[~finite], got[~finite], equal_nan=True)
-    gap = np.abs(gaps[finite]).max(initial=0) if agree else np.inf
-    return wanted[finite].min(initial=np.inf), wanted[finite].max(initial=-np.inf), gap
+@dataclass(frozen=True)
+class Experiment:
+    """A piece of a model to add noise to, its inputs on each sample, and what it computes without the noise."""
+
+    piece: Piece
+    given: Sequence[Tensors]
+    plain: Sequence[Tensors]
 
 
-def _error_beside_mask(wanted: Array, got: Array, greatest: float) -> float:
-    """A mask of very negative numbers must not set the size that the rest is judged by."""
-    differing = np.isfinite(wanted) & (wanted != got)
-    wanted, got = wanted[differing].astype(np.float64), got[differing].astype(np.float64)
-    if not (sizes := np.maximum(np.abs(wanted), np.abs(got))).size:
-        return 0.0
-    # For normally distributed numbers, ten times the lower quartile is about their largest magnitude.
-    return float((np.abs(wanted - got) / np.maximum(sizes, max(greatest, 10 * np.quantile(sizes, 0.25)))).max())
+def compare(
+    roles: Mapping[str, Role],
+    wanted: Sequence[Tensors],
+    got: Sequence[Tensors],
+    tolerances: Tolerances,
+    experiment: Experiment,
+) -> list[Finding]:
+    """Compare the tensors named in `roles`, over all samples."""
+
+    def ordered(reference: Tensors, tensors: Tensors) -> Tensors:
+        outputs = {name: tensors[name] for name, role in roles.items() if role == "output"}
+        return tensors | in_same_order(reference, outputs, tolerances.traits)
+
+    got = [ordered(*pair) for pair in zip(wanted, got, strict=True)]
+    pairs = [
+        _Pair(name, role, [sample[name] for sample in wanted], [sample[name] for sample in got], tolerances)
+        for name, role in roles.items()
+    ]
+    for sample, (given, plain) in enumerate(zip(experiment.given, experiment.plain, strict=True)):
+        for draw in range(_DRAWS):
+            if not (waiting := [pair for pair in pairs if pair.needs_draw(sample, draw)]):
+                break
+            try:
+                (noisy,) = experiment.piece.run([given], partial(add_noise, tolerances=tolerances, draw=draw))
+            except RunFailed:  # noise changed a shape, say, and that explains nothing
+                continue
+            noisy = ordered(plain, noisy)
+            for pair in waiting:
+                pair.observe(sample, plain[pair.name], noisy[pair.name])
+    return [pair.finding() for pair in pairs]
 
 
-def _differ(samples: Sequence[Any]) -> bool:
-    """Whether a later sample starts otherwise than the first."""
-    first, *rest = (list(_arrays(sample)) for sample in samples)
-    pairs = ((a.ravel(), b.ravel()) for other in rest for a, b in zip(first, other, strict=False))
-    return any(not np.array_equal(a[: b.size], b[: a.size]) for a, b in pairs)
+class _Pair:
+    """Two versions of a tensor, and what the experiment has explained of their difference so far."""
 
+    def __init__(self, name: str, role: Role, wanted: list[Any], got: list[Any], tolerances: Tolerances) -> None:
+        self.name, self._role, self._wanted = name, role, wanted
+        self._tolerance, self._jumps = tolerances.of(name), tolerances.traits[name].jumps
+        self._difference = Difference(wanted, got, is_inner=role == "boundary")
+        self._over = self._difference.errors > self._tolerance
+        self._is_final = tolerances.is_binding(name) and self._over[:, 0].any()
+        self._means = [
+            mean_error(a, b) if over.any() else 0.0 for a, b, over in zip(wanted, got, self._over, strict=True)
+        ]
+        self._moved, self._moved_means = np.zeros_like(self._difference.gaps), np.zeros(len(wanted))
 
-def _arrays(value: Any) -> Iterator[Array]:
-    """The arrays in a tensor, a sequence, a map or an optional."""
-    if isinstance(value, dict):
-        yield np.array(list(value), object)
-        yield np.array(list(value.values()))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _arrays(item)
-    elif value is not None:
-        yield np.asarray(value)
+    def observe(self, sample: int, plain: Any, noisy: Any) -> None:
+        self._moved[sample] = np.maximum(self._moved[sample], self._difference.largest_gaps(plain, noisy))
+        self._moved_means[sample] = max(self._moved_means[sample], mean_error(plain, noisy))
+
+    def needs_draw(self, sample: int, draw: int) -> bool:
+        unexplained = self._unexplained(_MARGIN).any(axis=1)
+        if self._is_final or unexplained[:sample].any() or not unexplained[sample]:
+            return False
+        is_smooth = not self._jumps and np.isfinite(self._difference.gaps[sample, 0])
+        return not (is_smooth and draw >= _FEWEST_DRAWS and self._unexplained(_HOPELESS)[sample].any())
+
+    def _unexplained(self, margin: float) -> Any:
+        """One number that noise moves a long way must not excuse many, so the average counts too."""
+        on_average = self._over[:, 0] & (self._means > margin * self._moved_means)
+        return self._over & ((self._difference.gaps > margin * self._moved) | on_average[:, None])
+
+    def finding(self) -> Finding:
+        errors, unexplained = self._difference.errors, self._unexplained(_MARGIN)
+        if unexplained.any():
+            by_column = np.where(unexplained, errors, 0).max(axis=0)
+            column = 0 if by_column[0] else int(by_column.argmax())
+            comparison = Comparison(self.name, self._role, float(by_column[column]), self._tolerance)
+            return Finding.of(comparison, self._wanted, self._difference.channel(column) if column else None)
+        error = float(errors[:, 0].max())
+        comparison = Comparison(self.name, self._role, error, max(error, self._tolerance))
+        clear = [value for value, mean in zip(self._wanted, self._means, strict=True) if mean <= _DROWNED]
+        return Finding.of(comparison, clear, is_excused=error > self._tolerance)

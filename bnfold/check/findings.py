@@ -1,113 +1,94 @@
-"""Comparisons of tensors, and the verdict that they add up to."""
+"""What comparing each tensor showed, and the verdict that it all adds up to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from bnfold.algebra.precision import PRECISIONS
-from bnfold.check.compare import Difference, difference
-from bnfold.check.probes import Probe
+from bnfold.algebra.affine import Array
+from bnfold.check.difference import as_array
 from bnfold.check.runtime import Feeds
 from bnfold.reports import Comparison, VerifyReport
 
-Results = list[dict[str, Any]]  # for each sample, the tensors by name
-
-_NOISE_MARGIN = 4
-_MOST_NOISE = 100  # times the default tolerance
-_HIGHEST_TOLERANCE = 5e-2
+_SATURATED = 1e-6
+_ADVICE = "; give real data with --inputs"
 
 
 @dataclass(frozen=True)
-class Findings:
-    comparisons: list[Comparison]
-    differences: dict[Probe, Difference]
-    samples: list[Feeds]
-    remarks: tuple[str, ...] = ()
-    culprits: tuple[Comparison, ...] = ()  # where to look for the cause of the failures
+class Finding:
+    comparison: Comparison
+    channel: str | None  # where it differs, unless it does as a whole
+    is_excused: bool  # it misses the tolerance, by no more than rounding explains
+    is_nan: bool  # in all its numbers
+    is_blank: bool  # it is NaN, empty or drowned in rounding on every sample
+    varies: bool  # it is not constant either, nor a saturated head's zeros and ones
+    follows_inputs: bool  # nor the same on every sample
 
-    @property
-    def failures(self) -> list[Comparison]:
-        return [comparison for comparison in self.comparisons if not comparison.passed]
-
-    @property
-    def blank(self) -> set[str]:
-        """The tensors that were empty or all NaN."""
-        return {probe.name for probe, found in self.differences.items() if not found.has_numbers}
-
-    @property
-    def is_informative(self) -> bool:
-        """Something varies, and for an output that is empty or all NaN, something further in."""
-        roles = {probe.role for probe, found in self.differences.items() if found.varies}
-        outputs = (found for probe, found in self.differences.items() if probe.role == "output")
-        return bool(roles if all(found.has_numbers for found in outputs) else roles - {"output"})
-
-    @property
-    def follows_inputs(self) -> bool:
-        return any(found.varies and found.follows_inputs for found in self.differences.values())
-
-    def allowing_for(self, noise: "Findings", capped: bool = True) -> "Findings":
-        """Excuse what the original does to itself, when its inputs move by one rounding step.
-
-        The allowance is `capped` where it is the only evidence.
-        """
-        own = {comparison.tensor: comparison.error for comparison in noise.comparisons}
-
-        def widened(c: Comparison) -> Comparison:
-            cap = min(_MOST_NOISE * c.tolerance, _HIGHEST_TOLERANCE) if capped else np.inf
-            allowed = min(_NOISE_MARGIN * own[c.tensor], cap)
-            return replace(c, tolerance=allowed) if c.tolerance < c.error <= allowed and own[c.tensor] < np.inf else c
-
-        comparisons = list(map(widened, self.comparisons))
-        remarks = tuple(
-            f"the model amplifies rounding: one rounding step in its inputs moves '{new.tensor}' by"
-            f" {own[new.tensor]:.1e}, so the tolerance there is {new.tolerance:.1e}"
-            for old, new in zip(self.comparisons, comparisons, strict=True)
-            if old != new
-        )
-        return replace(self, comparisons=comparisons, remarks=self.remarks + remarks[-1:])
-
-    def report(self, is_convincing: bool) -> VerifyReport:
-        report = VerifyReport(
-            "equivalent",
-            "; ".join(self.remarks) or None,
-            max(self.comparisons, key=lambda c: (not c.passed, c.error), default=None),
-            tensors_compared=len(self.comparisons),
-            input_shapes=tuple({name: array.shape for name, array in sample.items()} for sample in self.samples),
-        )
-        if self.failures:
-            first, largest = self.failures[0], max(comparison.error for comparison in self.comparisons)
-            passing = float(f"{largest * 1.05:.1e}") if np.isfinite(largest) else None
-            amount = f"by {first.error:.1e}" if np.isfinite(first.error) else "in shape, type, NaNs or exact values"
-            advice = f"--tolerance {passing:.1e} would pass" if passing else "no tolerance would pass"
-            reason = f"the first tensor that differs is '{first.tensor}', {amount}; {advice}"
-            return replace(report, verdict="different", reason=reason, first_mismatch=first, passing_tolerance=passing)
-        if not is_convincing:
-            reason = "the tensors compared were NaN, constant or empty; give real data with --inputs"
-            return replace(report, verdict="could not verify", reason=reason)
-        return report
+    @classmethod
+    def of(
+        cls, comparison: Comparison, values: Sequence[Any], channel: str | None = None, is_excused: bool = False
+    ) -> Self:
+        """`values` are the original's, on the samples that count."""
+        arrays = [array.ravel() for array in map(as_array, values) if array.size]
+        is_nan = bool(arrays) and all(array.dtype.kind == "f" and not np.isfinite(array).any() for array in arrays)
+        is_blank = is_nan or not arrays
+        varies = comparison.role != "boundary" and not is_blank and _varies(arrays)
+        follows_inputs = varies and (len(values) == 1 or len(arrays) < len(values) or _differ(arrays))
+        return cls(comparison, channel, is_excused, is_nan, is_blank, varies, follows_inputs)
 
 
-def compare(
-    probes: Iterable[Probe], samples: list[Feeds], wanted: Results, got: Results, tolerances: Mapping[str, float]
-) -> Findings:
-    comparisons, differences = [], {}
-    for probe in probes:
-        if probe.role != "noise":
-            found = differences[probe] = difference([r[probe.name] for r in wanted], [r[probe.other] for r in got])
-            comparisons.append(Comparison(probe.name, probe.role, found.error, tolerances[probe.name]))
-    return Findings(comparisons, differences, samples)
+def _varies(arrays: list[Array]) -> bool:
+    numbers = np.concatenate(arrays)
+    if numbers.dtype.kind == "f":
+        numbers = numbers[np.isfinite(numbers)]
+        if np.minimum(np.abs(numbers), np.abs(1 - numbers)).max() < _SATURATED < numbers.max():
+            return False
+    return bool((numbers != numbers[0]).any() or (numbers.size == 1 and numbers[0]))
 
 
-def nudged(samples: list[Feeds], tolerance: float) -> list[Feeds]:
-    """The samples with each number moved by one rounding step of the type that has this default tolerance."""
-    step = max(np.finfo(p.dtype).eps for p in PRECISIONS.values() if p.tolerance <= tolerance)
-    rng = np.random.default_rng(0)
+def _differ(arrays: list[Array]) -> bool:
+    """Whether a later sample starts otherwise than the first."""
+    first, *rest = arrays
+    return any(not np.array_equal(first[: other.size], other[: first.size]) for other in rest)
 
-    def nudge(array: Any) -> Any:
-        if array.dtype.kind != "f":
-            return array
-        return np.asarray(array * (1 + float(step) * rng.choice([-1, 1], array.shape)), array.dtype)
 
-    return [{name: nudge(array) for name, array in sample.items()} for sample in samples]
+def doubt(findings: Sequence[Finding], must_follow_inputs: bool = True) -> str | None:
+    """Why agreement in these outputs and heads proves nothing, if so."""
+    telling = {f.comparison.role for f in findings if (f.follows_inputs if must_follow_inputs else f.varies)}
+    for finding in (finding for finding in findings if finding.comparison.role == "output"):
+        name = finding.comparison.tensor
+        if finding.is_nan:
+            return f"the output '{name}' was all NaN or infinite{_ADVICE}"
+        if finding.is_blank and "head" not in telling:
+            return f"the output '{name}' {'was lost in rounding' if finding.is_excused else 'was empty'}{_ADVICE}"
+    return None if telling else f"the tensors compared were constant or saturated{_ADVICE}"
+
+
+def verdict(
+    findings: Sequence[Finding], samples: Sequence[Feeds], doubt: str | None = None, notes: Sequence[str] = ()
+) -> VerifyReport:
+    comparisons = [finding.comparison for finding in findings]
+    excused = [
+        f"'{finding.comparison.tensor}' differs {_amount(finding)}, but the model amplifies rounding: noise of"
+        " rounding's size moves it as much"
+        for finding in findings
+        if finding.is_excused
+    ]
+    report = VerifyReport(
+        "equivalent",
+        "; ".join([*excused[-1:], *notes]) or None,
+        max(comparisons, key=lambda c: (not c.passed, c.error < np.inf or not c.passed, c.error), default=None),
+        tensors_compared=len({comparison.tensor for comparison in comparisons}),
+        input_shapes=tuple({name: array.shape for name, array in sample.items()} for sample in samples),
+    )
+    if first := next((finding for finding in findings if not finding.comparison.passed), None):
+        reason = f"the first tensor that differs is '{first.comparison.tensor}', {_amount(first)}"
+        return replace(report, verdict="different", reason=reason, first_mismatch=first.comparison)
+    return replace(report, verdict="could not verify", reason=doubt) if doubt else report
+
+
+def _amount(finding: Finding) -> str:
+    if (error := finding.comparison.error) == np.inf:
+        return "in its shape, type, NaNs or whole numbers"
+    return f"by {error:.1e}" + (f" of the values at {finding.channel}" if finding.channel else "")

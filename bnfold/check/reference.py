@@ -1,33 +1,31 @@
 """Checking a model against what some other program computed."""
 
-from typing import Any
-
-import numpy as np
-
-from bnfold.algebra.precision import PRECISIONS
-from bnfold.check.findings import compare, nudged
-from bnfold.check.probes import DEFAULT_TOLERANCE, Probe
-from bnfold.check.runtime import Feeds, RunFailed, Runtime
+from bnfold.check.compare import Experiment, compare
+from bnfold.check.findings import doubt, verdict
+from bnfold.check.pieces import Program
+from bnfold.check.runtime import Feeds, RunFailed, Runtime, Tensors
+from bnfold.check.tolerance import Tolerances
+from bnfold.check.traits import traits_of
 from bnfold.errors import CouldNotVerify
-from bnfold.files.load import ModelFile
+from bnfold.files.load import ModelFile, reopen
+from bnfold.graph.analysis import Analysis
 from bnfold.reports import VerifyReport
+from bnfold.reports.verify import Role
 
 
 def check_against(
-    file: ModelFile, samples: list[Feeds], expected: list[dict[str, Any]], tolerance: float | None = None
+    file: ModelFile, samples: list[Feeds], expected: list[Tensors], tolerance: float | None = None
 ) -> VerifyReport:
-    """Compare a model's outputs with what some other program computed."""
-    precisions = {name: PRECISIONS.get(np.asarray(array).dtype) for name, array in expected[0].items()}
-    defaults = {name: precision.tolerance if precision else DEFAULT_TOLERANCE for name, precision in precisions.items()}
-    tolerances = defaults if tolerance is None else dict.fromkeys(defaults, tolerance)
-    probes = [Probe(name, name, "output") for name in tolerances]
+    """Compare a model's outputs with `expected`. The other program cannot take noise, so the model takes it."""
+    model = reopen(file).model
+    tolerances = Tolerances(traits_of(model, Analysis(model)), tolerance)
+    roles: dict[str, Role] = dict.fromkeys(expected[0], "output")
+    del model  # onnxruntime is about to need the memory
     try:
-        session = Runtime().open(file)
-        got = [session.run(sample) for sample in samples]
-        findings = compare(probes, samples, expected, got, tolerances)
-        if findings.failures and tolerance is None:
-            moved = [session.run(sample) for sample in nudged(samples, max(defaults.values()))]
-            findings = findings.allowing_for(compare(probes, samples, got, moved, tolerances))
+        got = list(map(Runtime().open(file).run, samples))
+        whole = Program(file, Runtime()).piece(roles)
+        plain = whole.run(samples) if whole.program.is_random else got  # or chance would pass for rounding
+        findings = compare(roles, expected, got, tolerances, Experiment(whole, samples, plain))
     except CouldNotVerify as failure:
         return VerifyReport("different" if isinstance(failure, RunFailed) else "could not verify", str(failure))
-    return findings.report(findings.is_informative)
+    return verdict(findings, samples, doubt(findings, must_follow_inputs=False))

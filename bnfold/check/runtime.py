@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from threading import Timer
 from typing import Any
 
-import onnx
-
 from bnfold import limits
 from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput, BnfoldError, CouldNotVerify, root_cause
 from bnfold.files.load import ModelFile
 
 Feeds = dict[str, Array]
+Tensors = dict[str, Any]  # arrays, or the lists and dicts that stand for sequences and maps
 Libraries = Iterable[str | os.PathLike[str]]
 
-CPU = "CPUExecutionProvider"
 _SILENT = 4  # every failure arrives as an exception too
+
+
+class LoadFailed(CouldNotVerify):
+    """onnxruntime refuses a model."""
 
 
 class RunFailed(CouldNotVerify):
@@ -29,18 +31,22 @@ class RunFailed(CouldNotVerify):
 class Runtime:
     custom_ops: tuple[str | os.PathLike[str], ...] = ()
     optimise: bool = False
-    provider: str = CPU
     threads: int = 0  # all cores
 
-    def open(self, file: ModelFile, probes: Iterable[str] = ()) -> "Session":
-        extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in probes]))
+    def open(self, file: ModelFile) -> "Session":
         options = self._options(file)
         try:
-            return Session(file.name, self._start(b"".join([file.data, extra.SerializeToString()]), options))
+            return Session(file.name, self._start(bytes(file.data), options))
         except BnfoldError:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
-            raise CouldNotVerify(f"onnxruntime cannot load {file.name}: {_explain(error)}") from None
+            raise LoadFailed(f"onnxruntime cannot load {file.name}: {_explain(error)}") from None
+
+    def loads(self, file: ModelFile) -> bool:
+        try:
+            return bool(self.open(file))
+        except LoadFailed:
+            return False
 
     def _options(self, file: ModelFile) -> Any:
         import onnxruntime as ort  # not at the top, since `inspect` and `--no-verify` can do without it
@@ -64,10 +70,7 @@ class Runtime:
     def _start(self, data: bytes, options: Any) -> Any:
         import onnxruntime as ort
 
-        session = ort.InferenceSession(data, options, [self.provider], enable_fallback=0)
-        if session.get_providers()[0] != self.provider:
-            raise BadInput(f"{self.provider} is installed, but could not start")
-        return session
+        return ort.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Session:
     name: str
     native: Any
 
-    def run(self, feeds: Feeds, names: Sequence[str] | None = None) -> dict[str, Any]:
+    def run(self, feeds: Feeds, names: Sequence[str] | None = None) -> Tensors:
         from onnxruntime import RunOptions
 
         names = names or [output.name for output in self.native.get_outputs()]
@@ -92,18 +95,6 @@ class Session:
             raise RunFailed(f"onnxruntime cannot run {self.name}: {_explain(error)}") from None
         finally:
             watchdog.cancel()
-
-
-def find_provider(name: str) -> str:
-    """The full name of an installed provider; `cuda` will do for CUDAExecutionProvider."""
-    import onnxruntime as ort
-
-    # Azure's provider only calls remote models, and would leave every node to the CPU.
-    installed = [provider for provider in ort.get_available_providers() if provider != "AzureExecutionProvider"]
-    for provider in installed:
-        if name.strip().lower() in (provider.lower(), provider.removesuffix("ExecutionProvider").lower()):
-            return str(provider)
-    raise BadInput(f"onnxruntime has no provider '{name}' here, only {', '.join(installed)}")
 
 
 def _explain(error: Exception) -> str:

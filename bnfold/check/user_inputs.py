@@ -2,10 +2,10 @@
 
 import os
 import re
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +19,18 @@ ArraysLike = str | os.PathLike[str] | Mapping[str, Array] | None
 _MOST_BATCHES = 8
 
 
-class Input(NamedTuple):
+@dataclass(frozen=True)
+class Unnamed:
+    """An open size that the model gives no name."""
+
+    input: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Input:
     dtype: np.dtype[Any]
-    dims: Dims | None
-    table: int | None = None  # the length of what it indexes, if it is a list of indices
+    dims: tuple[int | str | Unnamed, ...] | None
 
 
 def parse_shapes(shapes: ShapesLike) -> list[tuple[str | None, Dims]]:
@@ -46,14 +54,21 @@ def _parse_dims(text: str) -> Dims:
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     try:
-        with Path(path).open("rb") as file:
-            stored = np.load(file, allow_pickle=False)
-            return {"": stored} if isinstance(stored, np.ndarray) else {name: stored[name] for name in stored.files}
+        file = Path(path).open("rb")  # noqa: SIM115
     except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror or error}") from None
-    except (EOFError, ValueError, zipfile.BadZipFile) as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    try:
+        with file:
+            stored = np.load(file, allow_pickle=False)
+            arrays = {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except Exception as error:  # zipfile, three decompressors and the parser of headers each have errors of their own
         cause = "" if "pickle" in str(error) else f" ({root_cause(error)})"
         raise BadInput(f"{path} is not an .npz file of plain arrays, as numpy.savez writes{cause}") from None
+    if stray := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+        raise BadInput(f"{path} is not an .npz file of plain arrays: '{stray[0]}' in it is something else")
+    if not arrays:
+        raise BadInput(f"{path} holds no arrays")
+    return arrays
 
 
 def by_name(items: list[tuple[str | None, Any]], inputs: dict[str, Input], flag: str) -> list[tuple[str, Any]]:
@@ -71,9 +86,9 @@ def by_name(items: list[tuple[str | None, Any]], inputs: dict[str, Input], flag:
     return named
 
 
-def bind(name: str, spec: Input, dims: Dims, sizes: dict[str, int]) -> Input:
+def bind(name: str, spec: Input, dims: Dims, sizes: dict[str | Unnamed, int]) -> Input:
     """Fix an input's open sizes, and note them for the other inputs that share their names."""
-    declared = spec.dims if spec.dims is not None else tuple(f"{name}\0{axis}" for axis in range(len(dims)))
+    declared = spec.dims if spec.dims is not None else tuple(Unnamed(name, axis) for axis in range(len(dims)))
     if len(dims) != len(declared) or any(
         isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(declared, dims, strict=True)
     ):
@@ -81,9 +96,9 @@ def bind(name: str, spec: Input, dims: Dims, sizes: dict[str, int]) -> Input:
         raise BadInput(f"the shape {list(dims)} does not fit the input '{name}', which has [{wanted}]")
     bound = list(declared)
     for axis, (own, size) in enumerate(zip(declared, dims, strict=True)):
-        if isinstance(own, str) and isinstance(size, int) and sizes.setdefault(own, size) != size:
+        if not isinstance(own, int) and isinstance(size, int) and sizes.setdefault(own, size) != size:
             bound[axis] = size
-    return spec._replace(dims=tuple(bound))
+    return replace(spec, dims=tuple(bound))
 
 
 def _fit(name: str, spec: Input, array: Array) -> list[Array]:

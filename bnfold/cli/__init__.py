@@ -80,6 +80,7 @@ def inspect(model: Path | tuple[Path, ...], **settings: Any) -> FoldReport | Bat
 @click.argument("other", type=FILE)
 @options.tolerance_option
 @options.input_options
+@options.position_option
 @options.custom_ops_option
 @reporting(render.show_verification)
 def verify(original: Path, other: Path, **settings: Any) -> VerifyReport:

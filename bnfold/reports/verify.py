@@ -7,15 +7,16 @@ from typing import Literal
 
 from bnfold.errors import CheckFailed, CouldNotVerify
 
+Role = Literal["output", "head", "boundary"]
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One tensor in two models. The error is relative to the tensor's largest value."""
+    """One tensor in two models. The error is relative to the tensor's largest value, or to that of its channel."""
 
     tensor: str
-    role: Literal["output", "head", "boundary"]
+    role: Role
     error: float
     tolerance: float
 

@@ -10,8 +10,8 @@ import bnfold
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.window import Window
-from bnfold.rewrite import merge
-from bnfold.rewrite.rules import RULES
+from bnfold.rewrite.passes import merge
+from bnfold.rewrite.passes.fold_maps.rules import RULES
 
 VICTIM = 5  # the faults hit the one BatchNorm with this many channels
 
@@ -67,7 +67,7 @@ FAULTS = {
     ),
     "wrong axis": (
         lambda g, x: g.bn(g.Transpose(g.conv(x, ins=VICTIM, outs=VICTIM), perm=[0, 2, 1, 3]), VICTIM, name="victim"),
-        lambda patch: patch.setitem(RULES, "Transpose", RULES["Identity"]),
+        lambda patch: patch.setitem(RULES, "Transpose", RULES["Cast"]),
     ),
     "shift into a padded conv": (
         lambda g, x: g.conv(g.bn(x, VICTIM, name="victim"), ins=VICTIM, outs=VICTIM),

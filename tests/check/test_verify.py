@@ -23,16 +23,22 @@ def altered(model, index=0, factor=1.01):
 def test_equal_models_run_at_two_batch_sizes():
     report = bnfold.verify(build(conv_bn), build(conv_bn))
     assert report.equivalent and report.worst.error == 0
-    assert [shapes["x0"][0] for shapes in report.input_shapes] == [1, 3]
+    assert [shapes["x0"][0] for shapes in report.input_shapes] == [1, 2, 1, 1]
 
 
-def test_a_mismatch_names_the_tensor_and_a_tolerance_that_passes():
+def test_a_mismatch_names_the_tensor_and_advises_no_tolerance():
     model = build(conv_bn)
     report = bnfold.verify(model, altered(model))
     assert (report.verdict, report.first_mismatch.tensor) == ("different", model.graph.output[0].name)
-    assert not report
-    assert bnfold.verify(model, altered(model), tolerance=report.passing_tolerance).equivalent
-    assert not bnfold.verify(model, altered(model), tolerance=report.passing_tolerance / 2).equivalent
+    assert not report and report.passing_tolerance is None and "--tolerance" not in report.reason
+
+
+def test_a_tolerance_is_advised_for_what_could_be_rounding():
+    model = build(conv_bn)
+    report = bnfold.verify(model, other := altered(model, factor=1.0005))
+    assert not report and f"--tolerance {report.passing_tolerance:.1e}" in report.reason
+    assert bnfold.verify(model, other, tolerance=report.passing_tolerance).equivalent
+    assert not bnfold.verify(model, other, tolerance=report.passing_tolerance / 2).equivalent
 
 
 HEADS = {

@@ -143,5 +143,5 @@ def test_rounding_that_flips_a_quantiser_raises_no_alarm():
 
     model = build(recipe)
     report = bnfold.fold(model)
-    assert operators(report.model)[BN] == 0 and "quantiser" in report.verification.reason
+    assert operators(report.model)[BN] == 0 and "amplifies rounding" in report.verification.reason
     assert bnfold.verify(model, report.model).equivalent

@@ -1,0 +1,90 @@
+"""What checking needs of the original: how to feed it, how to run it, and how closely others must follow it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+from bnfold.check.inputs import Feeder
+from bnfold.check.pieces import Program
+from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Runtime, Tensors
+from bnfold.check.tolerance import Tolerances, check_tolerance
+from bnfold.check.traits import traits_of
+from bnfold.check.user_inputs import ArraysLike, ShapesLike
+from bnfold.errors import CheckFailed
+from bnfold.files.load import Document, ModelFile
+from bnfold.graph.analysis import Analysis
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Checking:
+    """How the user wants a result checked."""
+
+    tolerance: float | None
+    input_shapes: ShapesLike
+    inputs: ArraysLike
+    seed: int
+    runtime: Runtime
+
+    def __post_init__(self) -> None:
+        check_tolerance(self.tolerance)
+
+
+class Baseline:
+    """A snapshot, taken before the graph is edited. Nothing is run until it is asked for."""
+
+    def __init__(
+        self,
+        document: Document,
+        analysis: Analysis,
+        checking: Checking,
+        thorough: bool = False,
+        more_landmarks: Mapping[str, Sequence[float]] | None = None,
+    ) -> None:
+        graph = document.model.graph
+        self.file, self.runtime = document.file, checking.runtime
+        self.outputs = list(dict.fromkeys(str(value.name) for value in graph.outputs))
+        self.traits = traits_of(document.model, analysis)
+        self.tolerances = Tolerances(self.traits, checking.tolerance)
+        self._feeder = Feeder(graph, analysis, checking.input_shapes, checking.inputs, checking.seed, more_landmarks)
+        self._thorough = thorough
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.file, self.runtime)
+
+    @cached_property
+    def accepted_samples(self) -> list[Feeds]:
+        """Raises CouldNotVerify if the original does not load or run."""
+        return list(self._feeder.samples(self.runtime.open(self.file), self._thorough))
+
+    def on_samples(self, task: Callable[[list[Feeds]], T]) -> T:
+        """Do a task with samples that the original accepts. Finding those takes a run of its own, so it can wait."""
+        if not self._feeder.is_guessing:
+            with suppress(LoadFailed, RunFailed):
+                return task(list(self._feeder.samples(None, self._thorough)))
+        samples = self.accepted_samples
+        try:
+            return task(samples)
+        except RunFailed as failure:
+            raise CheckFailed(f"{failure}, on inputs that the original accepts") from None
+
+    def run_as_users_will(self, file: ModelFile, samples: Sequence[Feeds], names: Mapping[str, str]) -> list[Tensors]:
+        """Run another model's very file, with onnxruntime's optimiser on wherever the original runs so.
+
+        `names` gives its name for each input of the original.
+        """
+        optimising = replace(self.runtime, optimise=True)
+        feeds = [{names.get(name, name): array for name, array in sample.items()} for sample in samples]
+        try:
+            return list(map(optimising.open(file).run, feeds))
+        except (LoadFailed, RunFailed) as failure:
+            results = list(map(self.runtime.open(file).run, feeds))
+            try:
+                list(map(optimising.open(self.file).run, samples))
+            except (LoadFailed, RunFailed):
+                return results
+            raise RunFailed(f"with its optimiser on, {failure}") from None

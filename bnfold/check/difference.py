@@ -1,0 +1,125 @@
+"""How far apart two versions of a tensor are, with each channel judged by its own size."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from bnfold.algebra.affine import Array
+
+_MASK = -9e3  # numbers below this may be a mask
+_MASK_RATIO = 100  # and are, if they are this many times the greatest number
+
+
+class Difference:
+    """`errors` has a row for each sample. Its first column is the whole tensor, and the others are its channels.
+
+    A channel is one index on any axis that has the same length in all samples.
+    """
+
+    def __init__(self, wanted: Sequence[Any], got: Sequence[Any], is_inner: bool) -> None:
+        arrays = [as_array(value) for value in wanted]
+        lengths = zip(*(array.shape for array in arrays), strict=False)
+        is_even = all(a.size and a.ndim == arrays[0].ndim and a.dtype.kind == "f" for a in arrays)
+        self._axes = {axis: n for axis, (n, *rest) in enumerate(lengths) if is_even and n > 1 and set(rest) <= {n}}
+        self.gaps = np.array([self.largest_gaps(a, b) for a, b in zip(wanted, got, strict=True)])
+        sizes = np.array([self._sizes(array) for array in arrays])
+        # Runtimes compute Sigmoid and its like only to a step of 1, and a layer's dead channels hold nothing but
+        # the rounding of the live ones. An output's large columns must not hide its small ones, though.
+        whole, step = sizes[:, :1], np.finfo(np.float64 if arrays[0].dtype == np.float64 else np.float32).eps
+        negligible = 2 * float(step) * (whole if is_inner else np.minimum(whole, 1))
+        with np.errstate(all="ignore"):
+            # Samples differ in scale, and one alone says little about a channel that holds few numbers.
+            shares = np.nan_to_num(sizes / whole).max(axis=0)
+            self.errors = np.where(self.gaps > 0, self.gaps / np.maximum(shares * whole, negligible), 0.0)
+        self.errors[:, 1:][self.gaps[:, 1:] <= negligible] = 0
+
+    def largest_gaps(self, wanted: Any, got: Any) -> Array:
+        """For one sample, the largest difference in the whole tensor and in each channel."""
+        if _layout(wanted) != _layout(got):
+            return np.full(1 + sum(self._axes.values()), np.inf)
+        return self._maxima(_gaps(as_array(wanted), as_array(got)))
+
+    def channel(self, column: int) -> str:
+        """A column of `errors` after the first, in words."""
+        return [f"index {index} of axis {axis}" for axis, n in self._axes.items() for index in range(n)][column - 1]
+
+    def _sizes(self, array: Array) -> Array:
+        return self._maxima(_magnitudes(array)) if array.dtype.kind == "f" else np.ones(1)
+
+    def _maxima(self, array: Array) -> Array:
+        if not self._axes:
+            return np.array([array.max(initial=0)], np.float64)
+        # Two passes over long rows are many times as fast as one pass for each axis.
+        split = min(2, array.ndim - 1)
+        rows = array.reshape(math.prod(array.shape[:split]), -1)
+        front, back = rows.max(axis=1).reshape(array.shape[:split]), rows.max(axis=0).reshape(array.shape[split:])
+        parts = ((front, axis) if axis < split else (back, axis - split) for axis in self._axes)
+        maxima = (part.max(axis=tuple(set(range(part.ndim)) - {axis})) for part, axis in parts)
+        return np.concatenate([[front.max()], *maxima], dtype=np.float64)
+
+
+def mean_error(wanted: Any, got: Any) -> float:
+    """The average difference, relative to the average number. For exact types, the share of those that differ."""
+    if _layout(wanted) != _layout(got):
+        return 1.0
+    wanted, got = as_array(wanted), as_array(got)
+    if not (gaps := _gaps(wanted, got)).any():
+        return 0.0
+    size = (float(_magnitudes(wanted).mean(dtype=np.float64)) if wanted.dtype.kind == "f" else 0.0) or 1.0
+    return float(np.where(np.isinf(gaps), size, gaps).mean(dtype=np.float64)) / size
+
+
+def as_array(value: Any) -> Array:
+    """The numbers of a tensor, a sequence, a map or an optional, in a type that is quick to compute with."""
+    if not isinstance(value, np.ndarray):
+        value = np.concatenate([array.ravel() for array in _arrays(value)] or [np.empty(0)])
+    array: Array = value
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def _arrays(value: Any) -> Iterator[Array]:
+    if isinstance(value, list):
+        yield from (array for item in value for array in _arrays(item))
+    elif value is not None:
+        yield np.asarray(list(value.values()) if isinstance(value, dict) else value)
+
+
+def _layout(value: Any) -> object:
+    """All about a value but its numbers."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype
+    return [_layout(item) for item in value] if isinstance(value, list) else list(value or ())
+
+
+def _gaps(wanted: Array, got: Array) -> Array:
+    """How far apart each pair of numbers is: infinitely, if one is NaN or infinite, or if their type is exact."""
+    if wanted.dtype.kind != "f":
+        return np.where(wanted == got, 0, np.inf)
+    with np.errstate(all="ignore"):
+        gaps = np.asarray(wanted - got)
+        np.abs(gaps, out=gaps)
+        if not np.isfinite(gaps.max(initial=0)):
+            agree = (wanted == got) | (np.isnan(wanted) & np.isnan(got))
+            gaps = np.where(agree, 0, np.where(np.isnan(gaps), np.inf, gaps))
+        if cap := _cap(wanted):  # a masked number is judged by its own size
+            gaps = gaps / np.fmax(np.nan_to_num(wanted, neginf=0) / -cap, 1)
+    return gaps
+
+
+def _magnitudes(array: Array) -> Array:
+    """Absolute values, in which NaNs, infinities and masks set no size."""
+    magnitudes = np.abs(array)
+    if not magnitudes.max(initial=0) < -_MASK:
+        magnitudes = np.minimum(np.nan_to_num(magnitudes, posinf=0), _cap(array) or np.inf)
+    return np.asarray(magnitudes)
+
+
+def _cap(array: Array) -> float | None:
+    """The size of the other numbers, if some are a mask."""
+    if not (low := float(np.fmin.reduce(array, axis=None, initial=0))) < _MASK:
+        return None
+    rest = array[np.isfinite(array) & (array >= _MASK)]
+    size = float(np.abs(rest).max(initial=0))
+    return (size or 1.0) if -low > _MASK_RATIO * size and rest.size else None

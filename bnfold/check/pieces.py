@@ -1,0 +1,148 @@
+"""Running a model piece by piece, so that only the tensors around one piece are in memory at a time."""
+
+import math
+import operator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+from onnx import helper, numpy_helper
+
+from bnfold.check.runtime import Runtime, Tensors
+from bnfold.check.traits import RANDOM
+from bnfold.files.load import ModelFile
+from bnfold.files.structure import graphs_of
+
+_FED_ELEMENTS = 4096  # larger weights are fed like inputs, which spares onnxruntime three copies of them
+_FED_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+_FIRST_IR_WITH_HIDDEN_WEIGHTS = 4
+
+
+class Program:
+    """A model's file, from which pieces are cut."""
+
+    def __init__(self, file: ModelFile, runtime: Runtime) -> None:
+        self.file, self.runtime = file, runtime
+        self.model = onnx.ModelProto.FromString(file.data)  # type: ignore[arg-type]
+        self.is_random = _seed(self.model)
+        self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
+        self._stored = {*self.weights, *(tensor.values.name for tensor in self.model.graph.sparse_initializer)}
+        self._nodes = list(self.model.graph.node)
+        self._makers = {name: index for index, node in enumerate(self._nodes) for name in node.output if name}
+
+    @property
+    def computed(self) -> Collection[str]:
+        return self._makers.keys()
+
+    def piece(self, outputs: Collection[str], given: Container[str] = ()) -> "Piece":
+        """The nodes that compute `outputs` from the model's inputs and the tensors `given`."""
+        chosen: set[int] = set()
+        sources: dict[str, None] = {}
+        waiting = list(outputs)
+        while waiting:
+            if (index := self._makers.get(name := waiting.pop())) is None:
+                sources[name] = None
+            elif index not in chosen:
+                chosen.add(index)
+                for name in _reads(self._nodes[index]):
+                    sources.setdefault(name) if name in given else waiting.append(name)
+        inputs = [name for name in sources if name not in self._stored]
+        weights = [name for name in sources if name in self.weights]
+        return Piece(self, [self._nodes[index] for index in sorted(chosen)], inputs, weights, list(outputs))
+
+    def run_in_steps(
+        self, samples: Sequence[Tensors], steps: Sequence[Collection[str]], can_carry: Callable[[str], bool]
+    ) -> Iterator[list[Tensors]]:
+        """For each step, the tensors that it names on every sample. A tensor is let go when no step needs it."""
+        pieces, carried, last_use = [], set[str](), {}
+        for step, names in enumerate(steps):
+            pieces.append(piece := self.piece([name for name in names if name not in carried], carried))
+            carried.update(filter(can_carry, piece.computed))
+            last_use.update(dict.fromkeys([*names, *piece.inputs], step))
+        known = [dict(sample) for sample in samples]
+        for step, piece in enumerate(pieces):
+            later = (name for name in piece.computed if last_use.get(name, step) > step and name in carried)
+            known = list(map(operator.or_, known, piece.with_outputs(later).run(known)))
+            yield known
+            for tensors in known:
+                for name in [name for name in tensors if last_use.get(name, step) <= step]:
+                    del tensors[name]
+
+
+@dataclass(frozen=True)
+class Piece:
+    program: Program
+    nodes: list[onnx.NodeProto]
+    inputs: list[str]
+    weights: list[str]
+    outputs: list[str]
+
+    @property
+    def computed(self) -> list[str]:
+        return [name for node in self.nodes for name in node.output if name]
+
+    def with_outputs(self, more: Iterable[str]) -> "Piece":
+        return replace(self, outputs=list(dict.fromkeys([*self.outputs, *more])))
+
+    def run(self, samples: Sequence[Tensors], edit: Callable[[onnx.ModelProto], None] | None = None) -> list[Tensors]:
+        """The outputs on each sample. A tensor that is both an input and computed is read from the sample."""
+        program = self.program
+        if not self.outputs:
+            return [{} for _ in samples]
+        if program.is_random and len(samples) > 1:  # a new session draws the same numbers again
+            return [result for sample in samples for result in self.run([sample], edit)]
+        weights = [program.weights[name] for name in self.weights]
+        fed = {tensor.name: numpy_helper.to_array(tensor) for tensor in weights if _is_fed(tensor)}
+        feeds = [{name: sample[name] for name in self.inputs} | fed for sample in samples]
+        renamed = {name: f"{name} (computed)" for name in set(self.inputs).intersection(self.computed)}
+        names = [renamed.get(name, name) for name in self.outputs]
+        model = onnx.ModelProto(
+            ir_version=max(program.model.ir_version, _FIRST_IR_WITH_HIDDEN_WEIGHTS),
+            opset_import=program.model.opset_import,
+            functions=program.model.functions,
+        )
+        model.graph.node.extend(self.nodes)
+        for node in model.graph.node if renamed else ():
+            node.output[:] = [renamed.get(name, name) for name in node.output]
+        model.graph.input.extend(_declare(name, feeds) for name in feeds[0])
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        model.graph.initializer.extend(tensor for tensor in weights if tensor.name not in fed)
+        model.graph.sparse_initializer.extend(program.model.graph.sparse_initializer)
+        if edit:
+            edit(model)
+        session = program.runtime.open(replace(program.file, source=model.SerializeToString()))
+        return [dict(zip(self.outputs, session.run(sample, names).values(), strict=True)) for sample in feeds]
+
+
+def _is_fed(tensor: onnx.TensorProto) -> bool:
+    is_inline = tensor.data_location != onnx.TensorProto.EXTERNAL
+    return is_inline and tensor.data_type in _FED_TYPES and math.prod(tensor.dims) > _FED_ELEMENTS
+
+
+def _declare(name: str, samples: list[Tensors]) -> onnx.ValueInfoProto:
+    """A size that is the same in all samples is stated, as onnxruntime's shape inference may need it."""
+    shapes = {sample[name].shape for sample in samples}
+    dims = [first if set(rest) <= {first} else None for first, *rest in zip(*shapes, strict=False)]
+    kind = helper.np_dtype_to_tensor_dtype(samples[0][name].dtype)
+    return helper.make_tensor_value_info(name, kind, dims if len(set(map(len, shapes))) == 1 else None)
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    """A node's inputs, and the tensors that its subgraphs take from outside."""
+    names = list(node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [*(name for inner in graph.node for name in _reads(inner)), *(value.name for value in graph.output)]
+        names += (name for name in used if name not in own)
+    return [name for name in names if name]
+
+
+def _seed(model: onnx.ModelProto) -> bool:
+    """Make the random nodes of every model draw alike, and say whether there are any."""
+    nodes = (node for body in graphs_of(model.graph, *model.functions) for node in body.node)
+    drawing = [node for node in nodes if node.op_type in RANDOM or (node.op_type == "Dropout" and node.input[2:])]
+    for node in drawing:
+        if all(attribute.name != "seed" for attribute in node.attribute):
+            node.attribute.append(helper.make_attribute("seed", 1 if node.op_type == "Dropout" else 1.0))
+    return bool(drawing)
