@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 import onnx
 import onnx_ir as ir
 
 from bnfold.files.atomic import real
-from bnfold.files.structure import Body
+from bnfold.files.structure import Body, Malformed
 
 
 def external_tensors(graphs: list[Body]) -> list[onnx.TensorProto]:
@@ -20,20 +21,23 @@ def external_tensors(graphs: list[Body]) -> list[onnx.TensorProto]:
 
 def find_data(tensor: onnx.TensorProto, model: Path) -> Path:
     """The file that holds a tensor, past any symbolic links."""
-    stored = ir.serde.deserialize_tensor(tensor)
-    assert isinstance(stored, ir.ExternalTensor)
     # A model hub's cache links both the model and its data into one folder of blobs.
-    homes = (model.parent.resolve(), model.resolve().parent)
-    paths = [real(home / stored.location) for home in homes]
+    homes = (real(model.parent), real(model).parent)
+    try:
+        stored = cast(ir.ExternalTensor, ir.serde.deserialize_tensor(tensor, ""))
+        size = stored.nbytes
+        paths = [real(home / stored.location) for home in homes]
+    except (ir.serde.SerdeError, TypeError, ValueError) as error:
+        raise Malformed(f"the external data of '{tensor.name}' is described wrongly") from error
     path = next(filter(Path.exists, paths), paths[0])
     if not any(path.is_relative_to(home) for home in homes):
-        raise ValueError(f"its external data '{stored.location}' lies outside the model's folder")
+        raise Malformed(f"its external data '{stored.location}' lies outside the model's folder")
     if not path.is_file():
-        raise ValueError(f"its external data file '{stored.location}' is missing")
-    if stored.length not in (None, stored.nbytes):
-        raise ValueError(f"the external data of '{tensor.name}' has the wrong length for its shape")
-    if path.stat().st_size < (stored.offset or 0) + stored.nbytes:
-        raise ValueError(f"its external data file '{stored.location}' is too short to hold '{tensor.name}'")
+        raise Malformed(f"its external data file '{stored.location}' is missing")
+    if stored.length not in (None, size):
+        raise Malformed(f"the external data of '{tensor.name}' has the wrong length for its shape")
+    if path.stat().st_size < (stored.offset or 0) + size:
+        raise Malformed(f"its external data file '{stored.location}' is too short to hold '{tensor.name}'")
     return path
 
 

@@ -3,18 +3,18 @@
 import onnx
 import onnx_ir as ir
 
-from bnfold.files.structure import Body
+from bnfold.files.structure import Body, Malformed
 
 
 def set_aside(proto: onnx.ModelProto, graphs: list[Body]) -> onnx.ModelProto:
     """Take out map types, sparse initializers and training graphs, on which onnx-ir raises or which it drops."""
     graph = proto.graph
     if any(getattr(inner, "sparse_initializer", None) for inner in graphs[1:]):
-        raise ValueError("sparse initializers inside a subgraph are not supported")
+        raise Malformed("sparse initializers inside a subgraph are not supported")
     if any(
         onnx.TensorProto.EXTERNAL in (t.values.data_location, t.indices.data_location) for t in graph.sparse_initializer
     ):
-        raise ValueError("sparse initializers with external data are not supported")
+        raise Malformed("sparse initializers with external data are not supported")
     inputs = {info.name: info for info in graph.input}
     for info in graph.output:  # onnx-ir has one value for both, and would take the output's word for its type
         if info.name in inputs:

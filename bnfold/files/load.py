@@ -15,7 +15,7 @@ from bnfold.errors import BadInput, root_cause
 from bnfold.files.external import common_folder, external_tensors, find_data, relocate
 from bnfold.files.extras import forget_invented_notes, set_aside
 from bnfold.files.lookalikes import what_it_is
-from bnfold.files.structure import check_structure, graphs_of
+from bnfold.files.structure import Malformed, check_structure, graphs_of
 from bnfold.garbage import collector_paused
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
@@ -79,8 +79,8 @@ def reopen(file: ModelFile, path: Path | None = None) -> Document:
         extras = set_aside(proto, graphs)
         model = ir.serde.deserialize_model(proto)
         forget_invented_notes(model, graphs)
-        check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer})
-    except (ir.serde.SerdeError, OSError, TypeError, ValueError) as error:
+        check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer}, file.size)
+    except (Malformed, ir.serde.SerdeError, OSError) as error:
         raise BadInput(f"cannot read {file.name}: {root_cause(error)}") from None
     return Document(file, model, extras)
 
@@ -91,7 +91,7 @@ def _with_data_found(
     """onnxruntime gets locations that start from one folder, and onnx-ir gets whole paths, which are now checked."""
     home = path or (file.folder and file.folder / "model")
     if not home:
-        raise ValueError("its external data is not loaded; pass the path of the file instead")
+        raise Malformed("its external data is not loaded; pass the path of the file instead")
     paths = [find_data(tensor, home) for tensor in tensors]
     folder = common_folder(paths)
     relocate(tensors, (path.relative_to(folder) for path in paths))

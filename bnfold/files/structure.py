@@ -11,6 +11,12 @@ from bnfold.graph.nodes import describe, roots, walk
 
 Body = onnx.GraphProto | onnx.FunctionProto
 
+_MOST_VALUES_PER_BYTE = 4
+
+
+class Malformed(Exception):
+    """What is wrong with a file, in words that follow its name."""
+
 
 def graphs_of(*roots: Body) -> Iterator[Body]:
     """The roots, and then every subgraph."""
@@ -20,31 +26,42 @@ def graphs_of(*roots: Body) -> Iterator[Body]:
         attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
         level = [g for a in attributes for g in ([a.g] if a.HasField("g") else a.graphs)]
     if level:
-        raise ValueError(f"its subgraphs are nested deeper than the limit of {limits.NESTING}")
+        raise Malformed(f"its subgraphs are nested deeper than the limit of {limits.NESTING}")
 
 
-def check_structure(model: ir.Model, sparse_names: set[str]) -> None:
-    """Put the nodes in order. Raises ValueError on a cycle, an undefined tensor or functions without end."""
+def check_structure(model: ir.Model, sparse_names: set[str], file_bytes: int) -> None:
+    """Put the nodes in order. Raises Malformed on a cycle, an undefined or impossible tensor, or endless functions."""
     for root in roots(model):
-        seen: set[ir.Node] = set()
-        in_order = True
-        for node in walk(root):
-            for value in filter(None, node.inputs):
-                if (producer := value.producer()) is not None:
-                    in_order = in_order and producer in seen
-                elif not (value.is_initializer() or value.is_graph_input() or value.name in sparse_names):
-                    raise ValueError(f"{describe(node)} reads '{value.name}', which nothing defines")
-            seen.add(node)
-        if not in_order:
-            try:
-                root.sort()
-            except ValueError:
-                raise ValueError("its graph has a cycle") from None
-    for value in model.graph.initializers.values():
-        if value.const_value is not None and not value.const_value.dtype:
-            raise ValueError(f"its tensor '{value.name}' has no type")
+        _put_in_order(root, sparse_names)
     for value in model.graph.outputs:
         if not (value.producer() is not None or value.is_initializer() or value.is_graph_input()):
-            raise ValueError(f"nothing defines its output '{value.name}'")
-    if model.functions and count_expanded(model).total() > limits.EXPANDED_NODES:
-        raise ValueError(f"its functions expand to more than the limit of {limits.EXPANDED_NODES:,} nodes")
+            raise Malformed(f"nothing defines its output '{value.name}'")
+    for tensor in filter(None, (value.const_value for value in model.graph.initializers.values())):
+        if not tensor.dtype:
+            raise Malformed(f"its tensor '{tensor.name}' has no type")
+        # Measuring the data would copy it, so that waits until it is used.
+        if min(tensor.shape.numpy(), default=0) < 0 or tensor.size > file_bytes * _MOST_VALUES_PER_BYTE:
+            raise Malformed(f"the data of tensor '{tensor.name}' does not match its type and shape")
+    try:
+        expanded = count_expanded(model).total() if model.functions else 0
+    except ValueError as error:
+        raise Malformed(error) from None
+    if expanded > limits.EXPANDED_NODES:
+        raise Malformed(f"its functions expand to more than the limit of {limits.EXPANDED_NODES:,} nodes")
+
+
+def _put_in_order(root: ir.Graph, sparse_names: set[str]) -> None:
+    seen: set[ir.Node] = set()
+    in_order = True
+    for node in walk(root):
+        for value in filter(None, node.inputs):
+            if (producer := value.producer()) is not None:
+                in_order = in_order and producer in seen
+            elif not (value.is_initializer() or value.is_graph_input() or value.name in sparse_names):
+                raise Malformed(f"{describe(node)} reads '{value.name}', which nothing defines")
+        seen.add(node)
+    if not in_order:
+        try:
+            root.sort()
+        except ValueError:
+            raise Malformed("its graph has a cycle") from None

@@ -6,6 +6,8 @@ import pytest
 from onnx import helper, numpy_helper
 from random_graphs import random_model
 
+from bnfold.files.structure import graphs_of
+
 NUMBERS = [0, 1, 2, 3, -1, -2, 7, -9, 2**31, 2**62, -(2**63)]
 ATTRIBUTES = "axis axes group pads strides dilations kernel_shape perm epsilon alpha transB mode auto_pad to".split()
 
@@ -28,11 +30,11 @@ def with_impossible_content(model, rng):
     def numbers():
         return [pick(NUMBERS) for _ in range(rng.integers(6))]
 
-    graph = model.graph
+    graph = pick([graph for graph in graphs_of(model.graph) if graph.node])
     node, info = pick(graph.node), pick([*graph.input, *graph.output])
     weight = pick(graph.initializer or [onnx.TensorProto()])
     names = ["", *(each.name for each in [*graph.input, *graph.initializer]), *(each.output[0] for each in graph.node)]
-    match rng.integers(11):
+    match rng.integers(12):
         case 0 | 1:
             attribute = pick([*node.attribute, node.attribute.add(name=pick(ATTRIBUTES))])
             value = pick([pick(NUMBERS), numbers() or [0], np.nan, "odd", b"\xff", [0.5], weight])
@@ -47,9 +49,7 @@ def with_impossible_content(model, rng):
             node.op_type = pick([*(each.op_type for each in graph.node), "If", "Constant", "Cast", "Resize", "Pad"])
         case 5:
             shape, dtype = rng.integers(4, size=rng.integers(5)), pick(["f2", "f4", "f8", "i8", "u1", "?", "c8", "U"])
-            weight.CopyFrom(
-                numpy_helper.from_array(np.ones(shape).astype(dtype).astype(dtype.replace("U", "O")), weight.name)
-            )
+            weight.CopyFrom(numpy_helper.from_array(np.ones(shape, dtype), weight.name))
         case 6:
             weight.CopyFrom(numpy_helper.from_array(np.int64(numbers()), weight.name))
         case 7:
@@ -60,6 +60,12 @@ def with_impossible_content(model, rng):
             info.type.CopyFrom(pick([onnx.TypeProto(), helper.make_sequence_type_proto(info.type)]))
         case 10:
             model.opset_import[0].version, model.ir_version = pick([*NUMBERS, 9, 11, 13]), pick([0, 3, 8, 99])
+        case 11:
+            weight.data_location = onnx.TensorProto.EXTERNAL
+            for key in ("location", "offset", "length")[: rng.integers(4)]:
+                weight.external_data.add(
+                    key=key, value=pick(["model.onnx", "model.onnx", "", "\0", str(pick(NUMBERS))])
+                )
     return model.SerializeToString()
 
 
