@@ -39,7 +39,7 @@ main.add_command(export)
 @main.command()
 @options.models_argument
 @click.option("-o", "--output", metavar="FILE|FOLDER/", help="Where to write.  [default: MODEL.folded.onnx]")
-@click.option("--no-verify", "verify", flag_value=False, default=True, help="Write the result without checking it.")
+@options.off_switch("verify", "Write the result without checking it.")
 @options.rewrite_options
 @options.opset_option
 @click.option("--bench", is_flag=True, help="Also compare latency before and after.")

@@ -8,8 +8,6 @@ from typing import Any
 
 import click
 
-from bnfold.cli.reporting import reporting as reporting
-
 Decorator = Callable[[Any], Any]
 
 FILE = click.Path(path_type=Path)
@@ -17,6 +15,11 @@ FILE = click.Path(path_type=Path)
 
 def _stacked(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+def off_switch(name: str, text: str) -> Decorator:
+    """`--no-NAME`. Not `flag_value=False, default=True`, which click 8.3 takes to be off by default."""
+    return click.option(f"--no-{name}", name, is_flag=True, callback=lambda _context, _option, off: not off, help=text)
 
 
 def _output_file(_context: click.Context, _option: click.Parameter, text: str | None) -> Path | None:
@@ -50,9 +53,9 @@ input_options = _stacked(
     click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the random inputs."),
 )
 rewrite_options = _stacked(
-    click.option("--no-merge", "merge", flag_value=False, default=True, help="Leave parallel branches apart."),
-    click.option("--no-shrink", "shrink", flag_value=False, default=True, help="Keep every layer's width and place."),
-    click.option("--no-tidy", "tidy", flag_value=False, default=True, help="Leave unrelated nodes as they are."),
+    off_switch("merge", "Leave parallel branches apart."),
+    off_switch("shrink", "Keep every layer's width and place."),
+    off_switch("tidy", "Leave unrelated nodes as they are."),
     click.option("--adjacent-only", is_flag=True, help="Change the values of no tensor that survives."),
     click.option("--keep", multiple=True, metavar="GLOB", help="Leave nodes with such a name alone. Repeatable."),
     click.option("--float-only", is_flag=True, help="Also make the folds that would hurt int8 quantisation."),

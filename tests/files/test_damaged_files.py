@@ -63,9 +63,7 @@ def with_impossible_content(model, rng):
         case 11:
             weight.data_location = onnx.TensorProto.EXTERNAL
             for key in ("location", "offset", "length")[: rng.integers(4)]:
-                weight.external_data.add(
-                    key=key, value=pick(["model.onnx", "", "\0", str(pick(NUMBERS))])
-                )
+                weight.external_data.add(key=key, value=pick(["model.onnx", "", "\0", str(pick(NUMBERS))]))
     return model.SerializeToString()
 
 

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from bnfold.cli.render import checks, fold, table
 from bnfold.cli.render.lines import WIDEST, Line
-from bnfold.cli.terminal import complain
-from bnfold.cli.terminal import say as say
+from bnfold.cli.terminal import complain, say
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
