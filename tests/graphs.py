@@ -126,6 +126,14 @@ def operators(model):
     return found
 
 
+def widths(model):
+    """The number of output channels of each layer, in order."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    dims = {info.name: info.type.tensor_type.shape.dim for info in (*graph.value_info, *graph.output)}
+    axes = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
+    return [dims[node.output[0]][axes[node.op_type]].dim_value for node in graph.node if node.op_type in axes]
+
+
 def session(model):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -29,9 +29,14 @@ def chained(first: Linear, second: Linear) -> Linear:
     groups = math.gcd(first.groups, second.groups)
 
     def read() -> Array:
-        # One of the two kernels has a single tap, and broadcasts.
         late, early = regrouped(second, groups), regrouped(first, groups)
-        return np.asarray(np.einsum("gom...,gmi...->goi...", late, early, optimize=True))
+        weights = np.zeros(shape)
+        for tap in np.ndindex(second.window.kernel):  # each places the first kernel somewhere in the joined one
+            axes = zip(first.window.axes, second.window.axes, window.axes, tap, strict=True)
+            place = (a._replace(before=wide.before - i * a.stride * b.dilation).within(wide) for a, b, wide, i in axes)
+            part = late[:, :, :, *tap] @ early.reshape(*early.shape[:2], -1)
+            weights[:, :, :, *place] += part.reshape(*shape[:3], *first.window.kernel)
+        return weights
 
     shape = (groups, second.outputs // groups, first.inputs // groups, *window.kernel)
     return Linear(Weights(read, shape), window, second.bias + second.response(first.bias))

@@ -55,6 +55,19 @@ class Taps(NamedTuple):
         after = self.after + high - self.offsets[-1]
         return Taps((high - low) // dilation + 1, self.stride, dilation, -low, after)
 
+    def then(self, after: Taps) -> Taps | None:
+        """The taps of two layers in a row. Padding between them can move to the front only of a single tap."""
+        if self.number > 1 and (after.before or after.after):
+            return None
+        steps = [
+            step
+            for step, number in [(self.dilation, self.number), (self.stride * after.dilation, after.number)]
+            if number > 1
+        ]
+        dilation, reach = math.gcd(*steps) or 1, self.span - 1 + self.stride * (after.span - 1)
+        pads = self.before + self.stride * after.before, self.after + self.stride * after.after
+        return Taps(reach // dilation + 1, self.stride * after.stride, dilation, *pads)
+
     def within(self, wider: Taps) -> slice:
         start = (wider.before - self.before) // wider.dilation
         step = self.dilation // wider.dilation if self.number > 1 else 1
@@ -112,11 +125,11 @@ class Window:
         return Window(tuple(filter(None, axes))) if all(axes) else None
 
     def then(self, after: Window) -> Window | None:
-        """The window of two layers in a row, where one of them reads single positions."""
-        if not (self.is_explicit and after.is_explicit) or len(self.axes) != len(after.axes):
+        """The window of two layers in a row."""
+        if len(self.axes) != len(after.axes):
             return None
-        if self.is_pointwise:
-            return after.padded(tuple(t.before for t in self.axes), tuple(t.after for t in self.axes))
-        if after.is_pointwise and not after.is_padded:
-            return self
-        return None
+        for one, other in ((self, after), (after, self)):
+            if one.is_pointwise and not one.is_padded:
+                return other
+        axes = [first.then(second) for first, second in zip(self.axes, after.axes, strict=True)]
+        return Window(tuple(filter(None, axes))) if all(axes) and self.is_explicit and after.is_explicit else None

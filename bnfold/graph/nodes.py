@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 BATCHNORM = "BatchNormalization"
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 SUMS = frozenset({"Add", "Sub", "Sum"})
 _PEEKS = frozenset({("Shape", 0), ("Size", 0), ("CastLike", 1)})
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS

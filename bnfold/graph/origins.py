@@ -18,7 +18,7 @@ class Origin(NamedTuple):
 class Origins(dict[ir.Node, Origin]):
     def __init__(self, model: ir.Model) -> None:
         super().__init__({node: Origin((i, math.inf), i, name_of(node)) for i, node in enumerate(all_nodes(model))})
-        self._serial = count()
+        self.model, self._serial = model, count()
 
     def insert(self, node: ir.Node, before: ir.Node, like: ir.Node | None = None) -> None:
         """Note a new node, which may take over the identity of another."""

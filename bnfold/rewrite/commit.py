@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
+from bnfold.algebra.precision import Precision
 from bnfold.graph.editor import Editor
 from bnfold.graph.nodes import operand, required
 from bnfold.graph.ops.layers import needs_add, write_layer
@@ -37,6 +38,7 @@ def commit(model: ModelView, editor: Editor, edit: Edit) -> Effects:
         editor.replace(old, writer.stand_in(old, new))
     for node, parameters in edit.parameters.items():
         writer.set_parameters(node, parameters)
+    model.gains.update(edit.gains)
     removed = editor.prune()
     editor.refresh()
     return Effects(edited, removed)
@@ -75,12 +77,13 @@ class _Writer:
             if x is not None and not isinstance(x, ir.Value):
                 self.set_input(node, index, x)
         parameters, bias = new.parameters, None
-        if isinstance(parameters, Linear) and needs_add(self._analysis, node, parameters):
-            parameters, bias = replace(parameters, bias=np.zeros_like(parameters.bias)), parameters.bias
         if parameters:
-            self._write(node, parameters)
+            precision = self._model.precision(new.like.outputs[0] if new.like else required(node))
+            if isinstance(parameters, Linear) and needs_add(self._analysis, node, parameters):
+                parameters, bias = replace(parameters, bias=0 * parameters.bias), precision.rounded(parameters.bias)
+            self._write(node, parameters, precision)
         self._analysis.learn(node)
-        return node.outputs[0] if bias is None else self._make(New("Add", [node.outputs[0], bias]), at)
+        return node.outputs[0] if bias is None else self._make(New("Add", [node.outputs[0], ir.Tensor(bias)]), at)
 
     def set_input(self, node: ir.Node, index: int, new: Operand) -> None:
         new = self.make(new, node) if isinstance(new, New) else new
@@ -98,10 +101,10 @@ class _Writer:
         if isinstance(parameters, Linear) and needs_add(self._analysis, node, parameters):
             self._editor.replace(node.outputs[0], self._make(New.copy(node, node.inputs[0], parameters), node))
         else:
-            self._write(node, parameters)
+            self._write(node, parameters, self._model.precision(node.outputs[0]))
 
-    def _write(self, node: ir.Node, parameters: Parameters) -> None:
-        old, precision = self._model.exact.get(node), self._model.precision(required(node))
+    def _write(self, node: ir.Node, parameters: Parameters, precision: Precision) -> None:
+        old = self._model.exact.get(node)
         if isinstance(parameters, Norm):
             write_norm(self._editor, node, parameters, precision)
         else:

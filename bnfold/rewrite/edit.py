@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
+from bnfold.algebra.blocked import Blocked, Cause
+from bnfold.algebra.dims import fixed
+from bnfold.graph.analysis import Analysis
+from bnfold.graph.cost import nominal_shapes
 from bnfold.graph.view import ModelView, Parameters
 from bnfold.reports import Action
 from bnfold.rewrite.options import Options
@@ -44,6 +50,7 @@ class Edit:
     attributes: dict[ir.Node, Mapping[str, Any]] = field(default_factory=dict)  # None removes one
     replacements: dict[ir.Value, Operand] = field(default_factory=dict)  # each by something with the same numbers
     changed: dict[ir.Value, None] = field(default_factory=dict)  # tensors that get other numbers, and so other names
+    gains: dict[ir.Value, Array] = field(default_factory=dict)  # how far some of those have grown since the original
     counts: Mapping[str, int] = field(default_factory=dict)  # to be added to the report's fields of these names
     destinations: Sequence[ir.Node] = ()  # where the BatchNorms that it removes have gone
     notes: Sequence[str] = ()
@@ -58,6 +65,17 @@ class Pass(ABC):
 
     def __init__(self, model: ModelView, options: Options) -> None:
         self.model, self.analysis, self.options = model, model.analysis, options
+
+    @cached_property
+    def _nominal(self) -> Analysis:
+        model = self.model.origins.model
+        return Analysis(model, nominal_shapes(model, self.analysis))
+
+    def positions(self, value: ir.Value, axis: int) -> int:
+        """How many numbers a tensor has in each channel. Where sizes are open, it is for inputs of a usual size."""
+        if not (shape := fixed(self.analysis.shape(value)) or fixed(self._nominal.shape(value))) or -axis > len(shape):
+            raise Blocked("works on a tensor whose size is not known", Cause.OPEN)
+        return math.prod(shape) // max(shape[axis], 1)
 
     @abstractmethod
     def plan(self, node: ir.Node) -> Edit | None:

@@ -35,12 +35,12 @@ class Driver:
     obstacles: dict[RewriteId, Blocked] = field(default_factory=dict)  # those of the latest try
     counts: Counter[str] = field(default_factory=Counter)
     notes: dict[str, None] = field(default_factory=dict)
+    _swept_at: dict[type[Pass], int] = field(default_factory=dict)  # the number of rewrites when each last began
 
     def run(self, passes: Sequence[type[Pass]]) -> None:
-        swept_at: dict[type[Pass], int] = {}
-        while waiting := [kind for kind in passes if swept_at.get(kind) != len(self.rewrites)]:
+        while waiting := [kind for kind in passes if self._swept_at.get(kind) != len(self.rewrites)]:
             for kind in waiting:
-                swept_at[kind] = len(self.rewrites)
+                self._swept_at[kind] = len(self.rewrites)
                 self._sweep(kind)
 
     def _sweep(self, kind: type[Pass]) -> None:

@@ -2,8 +2,12 @@
 
 from bnfold.rewrite.edit import Pass
 from bnfold.rewrite.options import Options
+from bnfold.rewrite.passes.chains import JoinLayers
+from bnfold.rewrite.passes.channels import RemoveChannels
+from bnfold.rewrite.passes.constant_filters import SkipConstantFilters
 from bnfold.rewrite.passes.fold_maps import FoldMaps
 from bnfold.rewrite.passes.merge import MergeBranches
+from bnfold.rewrite.passes.order import EnlargeLast, PoolFirst
 from bnfold.rewrite.passes.reorder_channels import ReorderChannels
 from bnfold.rewrite.passes.tidy.layout import CancelLayout
 from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
@@ -21,4 +25,8 @@ def stages(options: Options) -> list[list[type[Pass]]]:
         FoldMaps: True,
         CancelLayout: True,
     }
-    return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding,)]
+    shrinking = folding | dict.fromkeys([RemoveChannels, PoolFirst, EnlargeLast, JoinLayers], options.shrink)
+    finishing: dict[type[Pass], bool] = {
+        SkipConstantFilters: options.shrink,
+    }
+    return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing)]

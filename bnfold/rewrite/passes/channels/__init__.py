@@ -1,0 +1,109 @@
+"""Removes channels that are constant, or that nothing reads."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array
+from bnfold.algebra.channels import has_faint_channels, is_faint, is_steady, narrowed, needs_of, without_constants
+from bnfold.algebra.widths import BLOCK, Width, classes, rounded_up
+from bnfold.graph.nodes import BATCHNORM, attribute, op, readers, required
+from bnfold.graph.ops.layers import LAYERS
+from bnfold.rewrite.edit import Edit, Pass
+from bnfold.rewrite.passes.channels.follow import follow_channels, tensors_around
+from bnfold.rewrite.passes.channels.region import PINNED, Region
+
+
+class RemoveChannels(Pass):
+    name = "removing channels at"
+    op_types = LAYERS | {BATCHNORM, "Mul", "Slice", "Split"}
+
+    @cached_property
+    def _seen(self) -> set[tuple[ir.Value, bool]]:
+        return set()
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        for start in self._suspects(node):
+            for whole_groups in (False, True) if attribute(node, "group", 1) > 1 else (False,):
+                if (start, whole_groups) not in self._seen:
+                    tensors = tensors_around(self.model, start, whole_groups)
+                    self._seen.update((value, whole_groups) for value in tensors)
+                    if edit := _narrowing(follow_channels(self.model, tensors, whole_groups)):
+                        return edit
+        return None
+
+    def _suspects(self, node: ir.Node) -> list[ir.Value]:
+        """The tensors around a node that may have dead channels. Most models have none, so this must be quick."""
+        if op(node) in LAYERS:
+            layer = self.model.layer(node)
+            is_suspect = max(layer.inputs, layer.outputs) > BLOCK and has_faint_channels(layer)
+            return [required(node), node.outputs[0]] if is_suspect else []
+        if op(node) in ("Slice", "Split"):
+            is_suspect = not all(map(readers, node.outputs)) or (
+                op(node) == "Slice" and len(readers(required(node))) == 1
+            )
+            return [required(node)] if is_suspect else []
+        scale = np.abs(found.map.scale) if (found := self.model.map_of(node)) else np.ones(1)
+        return [node.outputs[0]] if scale.size > BLOCK and is_faint(scale) else []
+
+
+class _Reading(NamedTuple):
+    """How one layer reads its input channels."""
+
+    needed: Array
+    levels: Array  # those that it must make up for if their channels go
+    carriers: Array  # the levels of the channels that are steady enough to stand in for others
+
+
+def _reading(region: Region, node: ir.Node) -> _Reading:
+    layer, x, precision = region.layers[node], region.tensors[required(node)], region.model.precision(node.outputs[0])
+    needs = needs_of(layer, x.levels, precision)
+    if not layer.window.is_padded:
+        return _Reading(needs.variation, x.levels.level, np.zeros(layer.inputs))
+    steady = is_steady(x.levels, precision)
+    return _Reading(needs.variation | (needs.level & ~steady), x.levels.level * needs.level, x.levels.level * steady)
+
+
+def _choose(region: Region, readings: dict[ir.Node, _Reading]) -> Array:
+    """For each of the region's channels, whether it stays."""
+    fates = classes(region.count, region.ties)
+    needed, preference = np.arange(region.count) == PINNED, np.zeros(region.count)
+    inputs = {node: fates[region.tensors[required(node)].numbers] for node in readings}
+    for node, reading in readings.items():
+        needed[inputs[node][reading.needed]] = True
+        np.maximum.at(preference, inputs[node], np.abs(reading.carriers))
+    for node, reading in readings.items():
+        if (
+            layer := region.layers[node]
+        ).window.is_padded:  # in each group, the largest constant stands in for the rest
+            own, levels, carriers = (
+                a.reshape(layer.groups, -1) for a in (inputs[node], reading.levels, reading.carriers)
+            )
+            groups = np.flatnonzero((levels * ~needed[own]).any(axis=1))
+            needed[own[groups, np.abs(carriers[groups]).argmax(axis=1)]] = True
+    widths = [Width(fates[width.channels], width.groups) for width in region.widths]
+    return np.asarray(rounded_up(needed, widths, preference)[fates])
+
+
+def _narrowing(region: Region) -> Edit | None:
+    if not all(np.isfinite(channels.levels).all() for channels in region.tensors.values()):
+        return None
+    readings = {node: _reading(region, node) for node in region.readers}
+    if (kept := _choose(region, readings)).all():
+        return None
+    marks = {value: own for value, channels in region.tensors.items() if not (own := kept[channels.numbers]).all()}
+    counted = (entry.value for entry, channels in region.sizes.items() if not kept[channels.numbers].all())
+    edit = Edit(changed=dict.fromkeys([*marks, *counted]), counts={"channels_removed": int((~kept).sum())})
+    for node, layer in region.layers.items():
+        outputs = marks.get(node.outputs[0], np.ones(layer.outputs, bool))
+        inputs = marks.get(required(node), np.ones(layer.inputs, bool))
+        if node in readings and not inputs.all():
+            layer = without_constants(layer, readings[node].levels * ~inputs, readings[node].carriers * inputs)
+        if not (outputs.all() and inputs.all()):
+            edit.parameters[node] = region.model.held(narrowed(layer, outputs, inputs))
+            region.model.check_parameters(node, edit.parameters[node])
+    for narrow in region.narrowings:
+        narrow(kept, edit)
+    return edit

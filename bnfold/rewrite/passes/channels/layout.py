@@ -1,0 +1,133 @@
+"""How channels pass operators that move them or pool within them. The rules for maps already know where they go."""
+
+from itertools import pairwise
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array, along
+from bnfold.algebra.blocked import Blocked, Cause
+from bnfold.algebra.channels import Levels
+from bnfold.algebra.widths import Width
+from bnfold.graph.nodes import RESHAPES, attribute, op, operand, required
+from bnfold.graph.ops.sizes import Entry, copies, target_of
+from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.passes.channels.region import Channels, Region
+from bnfold.rewrite.passes.crossing import across, passes_shift
+from bnfold.rewrite.passes.resizing import place_in_target, with_size
+
+MOVERS = RESHAPES | frozenset(
+    """AveragePool Cast Dropout GlobalAveragePool GlobalMaxPool Identity MaxPool Pad ReduceMax ReduceMean ReduceMin
+    Resize Slice Split Transpose Upsample""".split()
+)
+
+
+def moved(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
+    """Send a map across the node whose scale says, for each channel, where it came from."""
+    if region.tensors.get(required(node)) is not x or any(value in region.tensors for value in node.inputs[1:]):
+        raise Blocked("uses the tensor for something other than its data")
+    model, results, parts = region.model, [], []
+    maps = across(model, node, along(x.axis, np.arange(x.numbers.size) + 1.0))
+    for index, step in maps.items():
+        if len(step.sizes) != 1 or not step.fits(model.analysis.shape(node.outputs[index])):
+            raise Blocked("spreads the channels over several axes, or leaves only one")
+        parts.append(positions := step.scale.ravel().astype(int) - 1)
+        results.append(x.take(positions, *step.sizes))
+    if len(results) < len(node.outputs) and op(node) == "Split":
+        raise Blocked("has an empty part")
+    if not passes_shift(model, node, x.axis, x.numbers.size):
+        results = [y._replace(levels=y.levels.unsteady()) for y in results]
+    if op(node) in ("Slice", "Split") and not np.array_equal(parts[0], np.arange(x.numbers.size)):
+        region.widths += (Width(y.numbers) for y in results)
+        (_slice if op(node) == "Slice" else _split)(region, node, x, parts)
+    elif op(node) == "Slice" and _sliced_axes(region, node) & {x.axis}:
+        _slice(region, node, x, parts)
+    _tell_size(region, node, results[0])
+    return results
+
+
+def _split(region: Region, node: ir.Node, x: Channels, parts: list[Array]) -> None:
+    def narrow(kept: Array, edit: Edit) -> None:
+        if kept[x.numbers].all():
+            return
+        sizes = np.array([kept[x.numbers[part]].sum() for part in parts], np.int64)
+        if region.model.analysis.opset < 13:
+            edit.attributes[node] = {"split": sizes.tolist()}
+        else:
+            edit.inputs[node, 1], edit.attributes[node] = sizes, {"num_outputs": None}
+
+    region.narrowings.append(narrow)
+
+
+def _sliced_axes(region: Region, node: ir.Node) -> set[int]:
+    analysis = region.model.analysis
+    rank = len(analysis.shape(required(node)) or ())
+    if operand(node, 3) or "axes" in node.attributes:
+        axes = attribute(node, "axes", analysis.constant(operand(node, 3)))
+    else:
+        starts = attribute(node, "starts", analysis.constant(operand(node, 1)))
+        axes = None if starts is None else range(len(starts))
+    return {axis % rank - rank for axis in (range(rank) if axes is None else axes)}
+
+
+def _slice(region: Region, node: ir.Node, x: Channels, parts: list[Array]) -> None:
+    (part,) = parts
+    if _sliced_axes(region, node) != {x.axis} or (np.diff(part) != 1).any() or len(node.inputs) < 3:
+        raise Blocked("takes more than a run of channels")
+    dtype = region.model.analysis.info(required(node, 1)).dtype.numpy()
+
+    def narrow(kept: Array, edit: Edit) -> None:
+        if not (own := kept[x.numbers]).all():
+            edit.inputs[node, 1], edit.inputs[node, 2] = (
+                np.array([own[:end].sum()], dtype) for end in (part[0], part[-1] + 1)
+            )
+
+    region.narrowings.append(narrow)
+
+
+def _tell_size(region: Region, node: ir.Node, y: Channels) -> None:
+    """A Reshape or a Resize may be told the number of channels, by a constant or by the Shape of some tensor."""
+    analysis = region.model.analysis
+    if not (target := target_of(analysis, node)):
+        return
+    index, value = target
+    if (place := place_in_target(node, y.axis, len(analysis.shape(node.outputs[0]) or ()))) is None:
+        return
+    if (counted := region.size_users.get((node, Entry(value, place)))) and counted.numbers.size == y.numbers.size:
+        region.tie(region.size_users.pop((node, Entry(value, place))).numbers, y.numbers)
+    elif with_size(analysis, value, place, 1) is not value:
+
+        def narrow(kept: Array, edit: Edit) -> None:
+            if not (own := kept[y.numbers]).all():
+                edit.inputs[node, index] = with_size(analysis, value, place, int(own.sum()))
+
+        region.narrowings.append(narrow)
+
+
+def shape(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
+    """Note where the number of channels ends up. They can go only if that is where it has to change too."""
+    analysis = region.model.analysis
+    axes = range(-len(analysis.shape(required(node)) or ()), 0)[attribute(node, "start") : attribute(node, "end")]
+    for entry, users in copies(analysis, Entry(node.outputs[0], axes.index(x.axis))) if x.axis in axes else ():
+        region.sizes[entry] = x
+        region.size_users.update({(user, entry): x for user in users})
+        if entry.value.is_graph_output():
+            raise Blocked("gives the number of channels to the caller")
+    return []
+
+
+def concat(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
+    analysis = region.model.analysis
+    parts = [region.channels(value, x.axis) for value in node.inputs if value]
+    unknown = Channels(x.axis, np.zeros(1, int), Levels(np.zeros(1), np.ones(1)))
+    numbers, levels = zip(
+        *((each.numbers, np.stack(each.levels)) for each in (part or unknown for part in parts)), strict=True
+    )
+    if not (rank := len(analysis.shape(node.outputs[0]) or ())):
+        raise Blocked("works on a tensor of unknown rank", Cause.OPEN)
+    if attribute(node, "axis") % rank - rank == x.axis:
+        return [Channels(x.axis, np.concatenate(numbers), Levels(*np.concatenate(levels, axis=1)))]
+    for first, second in pairwise(numbers):
+        region.tie(first, second)
+    level, spread = np.stack(levels, axis=1)
+    return [x._replace(levels=Levels(level[0], (np.abs(level - level[0]) + spread).max(axis=0)))]
