@@ -10,7 +10,7 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.names import Names
-from bnfold.graph.nodes import name_of, op, operand, subgraphs
+from bnfold.graph.nodes import is_needed, name_of, op, operand, subgraphs, walk
 from bnfold.graph.origins import Origins
 
 
@@ -111,20 +111,37 @@ class Editor:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self._unread.append(old)
 
-    def prune(self) -> list[ir.Node]:
-        """Remove what the edits so far have left unread, and then whatever only that needed. Returns the nodes."""
+    def inline(self, node: ir.Node, body: ir.Graph) -> None:
+        """Move all that a subgraph holds to just before its node, under names that are free there."""
+        body.outputs.clear()
+        for value in list(body.initializers.values()):
+            del body.initializers[value.name or ""]
+            value.name = self._names.fresh(value.name or "")
+            self._store(value, value.const_value, node)  # type: ignore[arg-type]
+        for inner in list(body):
+            body.remove(inner)
+            inner.name = inner.name and f"{name_of(node)}/{inner.name}"
+            for value in inner.outputs:
+                value.name = value.name and self._names.fresh(value.name)
+            node.prepend(inner)
+
+    def prune(self, unread: Sequence[ir.Value], may_go: Callable[[ir.Node], bool]) -> list[ir.Node]:
+        """Remove these, what the edits so far have left unread, and whatever only that needed. Returns the nodes."""
         waiting, removed = self._unread, []
+        waiting += unread
         while waiting:
             value = waiting.pop()
-            if value is None or (graph := value.graph) is None or _is_needed(value):
+            if value is None or (graph := value.graph) is None or is_needed(value):
                 continue
             if value.is_initializer():
                 del graph.initializers[value.name or ""]
-            elif (node := value.producer()) is not None and _is_idle(node):
-                waiting += node.inputs
-                node.resize_inputs(0)
-                graph.remove(node)
-                removed.append(node)
+            elif (node := value.producer()) is not None and op(node) and not any(map(is_needed, node.outputs)):
+                nodes = [*(inner for body in subgraphs(node) for inner in walk(body)), node]
+                for gone in nodes if all(map(may_go, nodes)) else ():
+                    waiting += gone.inputs
+                    gone.resize_inputs(0)
+                    gone.graph.remove(gone)  # type: ignore[union-attr]
+                    removed.append(gone)
         return removed
 
     def refresh(self) -> None:
@@ -137,11 +154,3 @@ class Editor:
                     self._stale[reader] = None
                     heappush(waiting, (self.origins[reader].place, reader))
         self._stale.clear()
-
-
-def _is_idle(node: ir.Node) -> bool:
-    return bool(op(node)) and not subgraphs(node) and not any(map(_is_needed, node.outputs))
-
-
-def _is_needed(value: ir.Value) -> bool:
-    return value.is_graph_output() or value.is_graph_input() or bool(value.uses())

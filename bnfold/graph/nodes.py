@@ -60,9 +60,13 @@ def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node, _ in reads(value)]
 
 
+def is_needed(value: ir.Value) -> bool:
+    return value.is_graph_output() or value.is_graph_input() or bool(value.uses())
+
+
 def has_other_results(node: ir.Node) -> bool:
     """Whether anything needs an output after the first."""
-    return any(output.uses() or output.is_graph_output() for output in node.outputs[1:])
+    return any(map(is_needed, node.outputs[1:]))
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:

@@ -27,6 +27,8 @@ def commit(model: ModelView, editor: Editor, edit: Edit) -> Effects:
     writer = _Writer(model, editor)
     edited = [*edit.parameters, *edit.attributes, *(node for node, _ in edit.inputs)]
     edited += filter(None, (value.producer() for value in (*edit.changed, *edit.replacements)))
+    for node, body in edit.inlined.items():
+        editor.inline(node, body)
     for value in edit.changed:
         editor.rename(value)
     for node, attributes in edit.attributes.items():
@@ -39,7 +41,7 @@ def commit(model: ModelView, editor: Editor, edit: Edit) -> Effects:
     for node, parameters in edit.parameters.items():
         writer.set_parameters(node, parameters)
     model.gains.update(edit.gains)
-    removed = editor.prune()
+    removed = editor.prune(edit.unread, lambda node: model.origins[node].position not in model.spared)
     editor.refresh()
     return Effects(edited, removed)
 

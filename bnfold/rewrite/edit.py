@@ -51,6 +51,8 @@ class Edit:
     replacements: dict[ir.Value, Operand] = field(default_factory=dict)  # each by something with the same numbers
     changed: dict[ir.Value, None] = field(default_factory=dict)  # tensors that get other numbers, and so other names
     gains: dict[ir.Value, Array] = field(default_factory=dict)  # how far some of those have grown since the original
+    inlined: dict[ir.Node, ir.Graph] = field(default_factory=dict)  # subgraphs that move to just before their nodes
+    unread: Sequence[ir.Value] = ()  # tensors that nothing read even before
     counts: Mapping[str, int] = field(default_factory=dict)  # to be added to the report's fields of these names
     destinations: Sequence[ir.Node] = ()  # where the BatchNorms that it removes have gone
     notes: Sequence[str] = ()
@@ -62,9 +64,11 @@ class Pass(ABC):
     name: ClassVar[str]  # reads before a node, as in "folding BatchNormalization 'bn1'"
     op_types: ClassVar[Container[str]]
     action: ClassVar[Action] = "folded"  # what becomes of a BatchNorm that it removes
+    counter: ClassVar[str | None] = None  # the report's field that counts the nodes that it saves
 
     def __init__(self, model: ModelView, options: Options) -> None:
         self.model, self.analysis, self.options = model, model.analysis, options
+        self.notes: set[str] = set()  # for the user, on what it could not do
 
     @cached_property
     def _nominal(self) -> Analysis:

@@ -60,9 +60,10 @@ class Driver:
                 continue
             if edit:
                 self._commit(kind, key, node, edit)
+        self.notes.update(dict.fromkeys(sorted(rewrite.notes)))
 
     def _commit(self, kind: type[Pass], key: RewriteId, node: ir.Node, edit: Edit) -> None:
-        origins = self.model.origins
+        origins, known = self.model.origins, len(self.model.origins)
         description = f"{kind.name} {origins.describe(node)}"
         removal = Removal(kind.action, tuple(dict.fromkeys(map(origins.describe, edit.destinations))))
         edited, removed = commit(self.model, self.editor, edit)
@@ -70,4 +71,6 @@ class Driver:
         touched = tuple({origins[each].position: None for each in (node, *edited)})
         self.rewrites.append(Rewrite(key, description, touched, tuple(edit.changed)))
         self.counts.update(edit.counts)
+        if kind.counter:
+            self.counts[kind.counter] += len(removed) - (len(origins) - known)
         self.notes.update(dict.fromkeys(edit.notes))
