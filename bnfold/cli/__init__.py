@@ -100,7 +100,9 @@ def verify(original: Path, other: Path, **settings: Any) -> VerifyReport:
 @click.argument("other", type=FILE)
 @click.option("--threads", type=int, default=1, show_default=True, help="Threads for each model.")
 @click.option("--provider", default="cpu", show_default=True, help="An onnxruntime execution provider, such as cuda.")
-@click.option("--provider-option", "provider_options", multiple=True, metavar="KEY=VALUE", help="For it. Repeatable.")
+@click.option(
+    "--provider-option", "provider_options", multiple=True, metavar="KEY=VALUE", help="An option of it. Repeatable."
+)
 @click.option("--plugin", metavar="PACKAGE|LIB", help="Where the provider comes from, if it is a plugin.")
 @options.position_option
 @click.option("--min-speedup", type=float, metavar="X", help="Exit with 1 if the speed-up is clearly below X.")

@@ -1,5 +1,6 @@
 """Several models in one call: which they are, where each goes, and a failure that stops no other."""
 
+import gc
 import logging
 import os
 from collections import defaultdict
@@ -62,6 +63,7 @@ def _run_batch(models: list[PathLike], output: Output, job: Callable[[Path, Path
             entries.append(BatchEntry(source, failure.exit_status, str(failure), found))
             if not worst or failure.exit_status > worst.exit_status:
                 worst = failure
+        gc.collect()  # a graph is full of cycles, which would keep its weights in memory
     report = BatchReport(tuple(entries), tuple(skipped))
     if worst:
         raise type(worst)(f"{len(report.failed)} of {len(entries)} models failed", report) from worst

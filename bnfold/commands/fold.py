@@ -80,12 +80,8 @@ def fold(
             except CouldNotVerify as failure:
                 raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
             if bench:
-                report = replace(
-                    report,
-                    bench=measure(
-                        reopen(source), file, ProviderRuntime(runtime.custom_ops, threads=1), input_shapes, inputs, seed
-                    ),
-                )
+                one_thread = ProviderRuntime(runtime.custom_ops, threads=1)
+                report = replace(report, bench=measure(reopen(source), file, one_thread, input_shapes, inputs, seed))
             notes = draft.publish() if draft else ()
         return replace(given.discounted(report), output=target, notes=report.notes + notes)
 

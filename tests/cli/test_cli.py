@@ -2,6 +2,7 @@ import os
 import pty
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -63,11 +64,15 @@ def test_names_stay_text(cli, stuck):
 def test_a_terminal_gets_progress(model):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
-    done = subprocess.run(
-        [sys.executable, "-m", "bnfold", "fold", model], stdout=subprocess.PIPE, stderr=theirs, env=environment
-    )
-    assert done.returncode == 0 and b"\x1b" not in done.stdout
-    assert b"running" in os.read(ours, 2**16)
+    arguments = [sys.executable, "-m", "bnfold", "fold", model.parent]
+    process = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=theirs, env=environment)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):  # how Linux says that the terminal has closed
+        while chunk := os.read(ours, 2**16):
+            shown += chunk
+    assert b"\x1b" not in process.communicate()[0] and process.returncode == 0
+    assert b"0/1" in shown and b"model.onnx: running" in shown
 
 
 @pytest.mark.parametrize("name", main.commands)

@@ -47,9 +47,8 @@ def bench(
         plotting.check_format(Path(plot))
     runtime = ProviderRuntime(tuple(custom_ops), threads=threads, on=find_provider(provider, provider_options, plugin))
     first, second = load(original), load(other)
-    refuse_to_overwrite(
-        plot, original, other, *first.file.data_files, *second.file.data_files, inputs, plugin, *runtime.custom_ops
-    )
+    data_files = first.file.data_files | second.file.data_files
+    refuse_to_overwrite(plot, original, other, *data_files, inputs, plugin, *runtime.custom_ops)
     names = pair_inputs(first.model, second.model, by_position)
     Analysis(second.model)  # refuses a model that is past the limits
     report = measure(first, second.file, runtime, input_shapes, inputs, seed, names)
