@@ -1,7 +1,7 @@
 """`export`: load, convert, fold, check against PyTorch, and only then write."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from inspect import signature
@@ -10,10 +10,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 from torch import nn
 
-from bnfold.check.user_inputs import ShapesLike
+from bnfold.check.user_inputs import ShapesLike, parse_shapes
 from bnfold.commands import fold as folding
 from bnfold.commands.preprocessing import preprocessed
 from bnfold.errors import BadInput, BnfoldError, owns_its_faults
@@ -21,20 +20,21 @@ from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.encode import in_memory
 from bnfold.files.load import load
 from bnfold.files.save import drafting
-from bnfold.graph.interface import fed_inputs
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
 from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
 from bnfold.pytorch.checkpoints.flags import MissingFlag
-from bnfold.pytorch.export.checked_export import CheckedExport, Exported, ExportOptions
+from bnfold.pytorch.export.checked_export import CheckedExport, Exported
 from bnfold.pytorch.export.exporters import DEFAULT_OPSET
 from bnfold.pytorch.export.input_types import TypesLike, with_types
 from bnfold.pytorch.export.inputs import NO_SHAPE, InputsLike, describe
+from bnfold.pytorch.export.options import ExportOptions, MetadataLike, parse_metadata
 from bnfold.pytorch.export.outputs import OutputsLike
+from bnfold.pytorch.export.report import with_findings, with_graph
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
 from bnfold.pytorch.recalibration.ranks import joined
 from bnfold.pytorch.recalibration.settle import settle
 from bnfold.pytorch.user_code import hosting
-from bnfold.reports import ExportReport, FoldReport, Shape, VerifyReport
+from bnfold.reports import ExportReport, FoldReport
 
 
 @owns_its_faults
@@ -50,7 +50,7 @@ def export(
     input_types: TypesLike = (),
     inputs: InputsLike | None = None,
     outputs: OutputsLike = (),
-    metadata: Mapping[str, object] | Iterable[str] = (),
+    metadata: MetadataLike = (),
     fixed_batch: bool = False,
     one_path: bool = False,
     seed: int = 0,
@@ -76,12 +76,12 @@ def export(
         fixed_batch=fixed_batch,
         one_path=one_path,
         outputs=outputs,
-        metadata=_parse_metadata(metadata),
+        metadata=parse_metadata(metadata),
         tolerance=tolerance,
         seed=seed,
     )
     target = None if output is None else Path(output)
-    is_described = input_shapes not in ((), [], {}) or inputs is not None or recalibrate is not None
+    is_described = bool(parse_shapes(input_shapes)) or inputs is not None or recalibrate is not None
     group = nullcontext() if recalibrate is None else joined()  # the data's own code may need it
     with hosting(), group, TemporaryDirectory(prefix="bnfold-") as folder:
         try:
@@ -91,7 +91,7 @@ def export(
             raise BadInput(f"{failure}{also}") from None
         data = None if recalibrate is None else Data(recalibrate, loaded.module, samples, batch_size, seed)
         described = with_types(describe(loaded, input_shapes, inputs, data and data.example()), input_types)
-        # Whatever can be refused is refused before recalibration, which can take hours.
+        # What can be refused without running the model is refused before recalibration, which can take hours.
         refuse_to_overwrite(target, *loaded.files, data and data.file, inputs)
         with drafting(target or Path(folder, "model.onnx")) as draft:
             _refuse_to_replace_another_kind(draft.target)
@@ -103,14 +103,14 @@ def export(
                 return report
             try:
                 result = exporting.run(described)
-                report = _with_graph(report, result)
+                report = with_graph(report, result)
                 if fold:
                     fold_options |= {"tolerance": tolerance, "seed": seed}
                     has_values = any(item.has_values for item in described)
                     folded, result = _fold(result, exporting, Path(folder), has_values, fold_options)
                     report = replace(report, fold=folded)
             except BnfoldError as failure:
-                failure.report = _with_findings(report, failure.report)
+                failure.report = with_findings(report, failure.report)
                 raise
             report = replace(report, bytes=result.file.size, verification=result.verification)
             if target is None:
@@ -127,15 +127,6 @@ def _check_fold_options(options: Mapping[str, object], fold: bool) -> None:
         if not fold and value is not default and not (isinstance(value, tuple | list) and not value):
             flag = f"--{'no-' if default is True else ''}{name.replace('_', '-')}"
             raise BadInput(f"{flag} applies to --fold, which is not given")
-
-
-def _parse_metadata(metadata: Mapping[str, object] | Iterable[str]) -> dict[str, str]:
-    if isinstance(metadata, Mapping):
-        return {str(key): str(value) for key, value in metadata.items()}
-    parts = [text.partition("=") for text in ([metadata] if isinstance(metadata, str) else metadata)]
-    if wrong := ["".join(part) for part in parts if not (part[0].strip() and part[1])]:
-        raise BadInput(f"--metadata takes KEY=VALUE, not '{wrong[0]}'")
-    return {key.strip(): value for key, _, value in parts}
 
 
 def _refuse_to_replace_another_kind(target: Path) -> None:
@@ -161,28 +152,3 @@ def _fold(
         failure.args = (f"the export is sound, but `bnfold fold` fails on it: {failure}",)
         raise
     return replace(report, output=None), exporting.check(load(folded).model, feeds, exported.expected)
-
-
-def _with_graph(report: ExportReport, result: Exported) -> ExportReport:
-    graph = result.model.graph
-    return replace(
-        report,
-        notes=report.notes + result.notes,
-        inputs={str(value.name): _shape(value) for value in fed_inputs(graph)},
-        outputs={str(value.name): _shape(value) for value in graph.outputs},
-        types={name: str(array.dtype) for name, array in (result.feeds[0] | result.expected[0]).items()},
-        metadata=dict(result.model.metadata_props),
-        opset=graph.opset_imports[""],
-        batchnorms=sum(node.op_type == "BatchNormalization" for node in graph.all_nodes()),
-    )
-
-
-def _shape(value: ir.Value) -> Shape:
-    dims = enumerate(value.shape or ())
-    return tuple(size if isinstance(size, int) else size.value or ("?" if axis else "batch") for axis, size in dims)
-
-
-def _with_findings(report: ExportReport, findings: object) -> ExportReport | None:
-    if isinstance(findings, VerifyReport):
-        return replace(report, verification=findings)
-    return replace(report, fold=findings) if isinstance(findings, FoldReport) else None

@@ -8,8 +8,10 @@ import torch
 from checkpoints import (
     SHAPE,
     Net,
+    assert_close,
     assert_computes,
     count_batchnorms,
+    run,
     saved,
     sequential,
     trained,
@@ -60,6 +62,15 @@ def test_options_of_fold_reach_it():
     with pytest.raises(CheckFailed) as failure:
         bnfold.export(nn.BatchNorm1d(3), input_shapes=["1,3"], fold=True, require_all=True)
     assert failure.value.report.fold.after.batchnorms == 1
+
+
+@pytest.mark.parametrize("inputs", [None, torch.rand(2, 3, 8, 8)])
+def test_folded_preprocessing_takes_raw_input(inputs):
+    net, mean, std = sequential(), [120.0, 110.0, 100.0], [50.0, 60.0, 70.0]
+    report = bnfold.export(net, inputs=inputs, fold=True, input_mean=mean, input_std=std, reverse_channels=True)
+    pixels = 255 * torch.rand(3, 3, 8, 8)
+    normalised = (pixels.flip(1) - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+    assert_close(run(report.model, pixels)["output"], net(normalised))
 
 
 @pytest.mark.parametrize(

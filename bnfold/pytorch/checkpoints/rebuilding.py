@@ -1,7 +1,7 @@
 """Turning the placeholders of an untrusted checkpoint into the layers that they stand for.
 
 What comes out can call nothing but known layers and a few tensor functions. It holds no real class and no bound
-method, and has no means to look one up, so `forward` cannot be steered out of the libraries' own arithmetic.
+method. Nor may it have a way to look one up: each source vets the layers that call `getattr` with a saved name.
 """
 
 import enum
@@ -19,8 +19,6 @@ from bnfold.pytorch.checkpoints.flags import TRUST
 from bnfold.pytorch.checkpoints.unpickling import Placeholder, origin, own_layer, placeholder_for
 
 _DATA = (type(None), int, float, str, bytes, torch.Tensor, torch.Size, torch.dtype, torch.device)
-# The first holds source code. The second answers any key with the attribute of that name, such as `__class__`.
-_UNSAFE_LAYERS = (torch.fx.GraphModule, nn.ParameterDict)
 
 
 def _layer_class(*_: object, **__: object) -> NoReturn:
@@ -65,8 +63,7 @@ class Rebuilder:
         return result
 
     def _layer(self, name: str) -> type | None:
-        kind = own_layer(self._own_names, name) or sources.layer(name)
-        return None if kind is None or issubclass(kind, _UNSAFE_LAYERS) else kind
+        return own_layer(self._own_names, name) or sources.layer(name)
 
     def _instance(self, item: Placeholder) -> object:
         name = type(item).origin
@@ -77,18 +74,21 @@ class Rebuilder:
         kind: Any = self._layer(name) or sources.helper(name)
         if isinstance(kind, enum.EnumType):
             return kind(self.rebuild(item.arguments[0]))  # with more arguments, the call would make a new class
-        state = {} if item.state is None and not item.arguments else item.state
-        if kind and isinstance(state, dict):
-            unused = sources.unused_attributes(name)
-            state = {key: value for key, value in dict.items(state) if key not in unused}
-            if not any(_replaces_a_method(kind, key, value) for key, value in state.items()):
-                instance = self._note(item, object.__new__(kind))  # no constructor runs
-                getattr(instance, "__setstate__", vars(instance).update)(self.rebuild(state))
-                return instance
+        if kind and (state := _state_for(kind, item)) is not None:
+            instance = self._note(item, object.__new__(kind))  # no constructor runs
+            getattr(instance, "__setstate__", vars(instance).update)(self.rebuild(state))
+            return instance
         self._note(item, item)
         item.arguments = self.rebuild(item.arguments)
         vars(item).update(self.rebuild(dict(vars(item))))
         return item
+
+
+def _state_for(kind: type, item: Placeholder) -> dict[str, Any] | None:
+    """The attributes to give an instance. None unless it was saved in the plain way, and they are safe."""
+    saved = {} if item.state is None and not item.arguments else item.state
+    state = sources.vetted(kind, dict(dict.items(saved))) if isinstance(saved, dict) else None
+    return None if state is None or any(_replaces_a_method(kind, *entry) for entry in state.items()) else state
 
 
 def _replaces_a_method(kind: type, key: object, value: object) -> bool:

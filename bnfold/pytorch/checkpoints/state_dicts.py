@@ -27,7 +27,7 @@ def shapes(tensors: Mapping[str, Any]) -> dict[str, torch.Size | None]:
     """The shapes of the weights by their plain names, pruned or not. A lazy layer's are not known yet."""
     pruned = _pruned(tensors)
     masks = {f"{name}_mask" for name in pruned}
-    names = {name: name for name in _without_counters(tensors) if name not in masks}
+    names = {name: name for name in without_counters(tensors) if name not in masks}
     return {
         plain(short): None if nn.parameter.is_lazy(tensors[name]) else getattr(tensors[name], "shape", None)
         for name, short in (names | {f"{name}_orig": name for name in pruned}).items()
@@ -59,14 +59,14 @@ def load(module: nn.Module, tensors: Mapping[str, Any], architecture: str) -> No
         missing, unexpected = module.load_state_dict(state, strict=False)
     loaded = {id(own[name]) for name in own.keys() - missing}  # safetensors keeps one name of a shared tensor
     faults = {
-        "the checkpoint lacks": [name for name in _without_counters(missing) if id(own[name]) not in loaded],
-        "the model has no place for": _without_counters(unexpected),
+        "the checkpoint lacks": [name for name in without_counters(missing) if id(own[name]) not in loaded],
+        "the model has no place for": without_counters(unexpected),
     }
     if causes := [f"{fault} {listing(names, 3)}" for fault, names in faults.items() if names]:
         raise BadInput(f"{what}: {'; '.join(causes)}. {_ADVICE}")
 
 
-def _without_counters(names: Iterable[str]) -> list[str]:
+def without_counters(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.rpartition(".")[2] not in _COUNTERS]
 
 

@@ -165,6 +165,7 @@ def _trusting(own_names: Mapping[str, object]) -> type[pickle.Unpickler]:
                 return known
             if module == "__main__" and name in own_names:
                 return own_names[name]
+            sources.import_quietly(module)
             with suppress(ImportError, AttributeError):
                 return super().find_class(module, name)
             return placeholder_for(full_name)

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,7 +19,8 @@ from bnfold.graph.interface import fed_inputs
 from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.export.exporters import exporters_for, to_onnx
 from bnfold.pytorch.export.inputs import Input, with_open_batch
-from bnfold.pytorch.export.outputs import Outputs, OutputsLike
+from bnfold.pytorch.export.options import ExportOptions
+from bnfold.pytorch.export.outputs import Outputs
 from bnfold.pytorch.export.samples import Sample, Sampler
 from bnfold.pytorch.signature import Signature, Tensors
 from bnfold.pytorch.user_code import blaming, listing
@@ -32,17 +32,6 @@ _RANDOM = (
 )
 
 log = logging.getLogger("bnfold")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportOptions:
-    opset: int
-    fixed_batch: bool
-    one_path: bool
-    outputs: OutputsLike
-    metadata: Mapping[str, str]
-    tolerance: float | None
-    seed: int
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,13 @@ class Input:
 
 def describe(checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | None, fallback: object) -> list[Input]:
     """The model's inputs, in the order of its parameters. `fallback` is a batch of data, if there is one."""
+    first, *others = _shaped(checkpoint, shapes, inputs, fallback)
+    if not first.has_values and (values := checkpoint.conventions.input_values) is not None:
+        first = replace(first, example=values, dtype=values.dtype, is_real=True)
+    return [first, *others]
+
+
+def _shaped(checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | None, fallback: object) -> list[Input]:
     signature = Signature(checkpoint.module)
     named = partial(_named, signature=signature, first_name=checkpoint.conventions.input_name)
     given = [Input(name or "", shape) for name, shape in parse_shapes(shapes)]

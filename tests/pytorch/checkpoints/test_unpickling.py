@@ -15,6 +15,7 @@ import torch
 import torchvision
 from checkpoints import NET, SHAPE, Net, assert_computes, saved, sequential, trained
 from torch import nn
+from torch.nn.utils import prune
 
 import bnfold
 from bnfold import BadInput
@@ -207,11 +208,33 @@ def test_a_layer_that_holds_more_than_it_needs_is_refused(tmp_path, name, value)
         bnfold.export(saved(net, tmp_path))
 
 
+def pruned():
+    layer = nn.Linear(2, 2)
+    return prune.Identity.apply(layer, "weight")
+
+
+@pytest.mark.parametrize(
+    ("build", "name", "value"),
+    [
+        (lambda: nn.GRU(2, 2), "_flat_weights_names", ["weight_ih_l0", "__class__"]),
+        (lambda: nn.GRU(2, 2), "_all_weights", [["compile"]]),
+        (pruned, "_tensor_name", "_flat_weights_names"),
+        (lambda: timm.create_model("test_vit", features_only=True), "layer_names", ["__getattribute__"]),
+    ],
+)
+def test_saved_names_can_lead_to_nothing_but_weights(tmp_path, build, name, value):
+    vars(holder := build())[name] = value
+    vars(net := nn.ReLU())["holder"] = holder
+    with pytest.raises(BadInput, match="needs the code of"):
+        bnfold.export(saved(net, tmp_path))
+
+
 @pytest.mark.parametrize(
     "layer",
     [
         lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
         lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+        lambda: nn.LSTM(4, 4, 2, bidirectional=True),
         lambda: nn.TransformerEncoderLayer(4, 2, 8, activation="gelu", batch_first=True),
     ],
 )

@@ -14,7 +14,7 @@ from bnfold.errors import BadInput
 from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.checkpoints.flags import SPEC
 from bnfold.pytorch.checkpoints.folders import read_settings
-from bnfold.pytorch.checkpoints.sources.source import Conventions, Source
+from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, State
 from bnfold.pytorch.checkpoints.sources.timm import Timm
 from bnfold.pytorch.checkpoints.sources.torch import Torch
 from bnfold.pytorch.checkpoints.sources.torchvision import Torchvision
@@ -22,7 +22,7 @@ from bnfold.pytorch.checkpoints.sources.transformers import Transformers
 from bnfold.pytorch.checkpoints.sources.ultralytics import Ultralytics
 from bnfold.pytorch.user_code import find
 
-SOURCES = {source.name: source for source in (Torch(), Torchvision(), Transformers(), Timm(), Ultralytics())}
+SOURCES = {source.name: source for source in (Torch(), Torchvision(), Timm(), Transformers(), Ultralytics())}
 
 
 def source_of(full_name: str) -> Source | None:
@@ -78,14 +78,22 @@ def tensor_function(full_name: str) -> Callable[..., object] | None:
     return _defined(full_name) if (source := source_of(full_name)) and full_name in source.functions else None
 
 
-def unused_attributes(full_name: str) -> tuple[str, ...]:
-    return source.unused_attributes if (source := source_of(full_name)) else ()
+def vetted(kind: type, state: State | None) -> State | None:
+    for source in SOURCES.values():
+        state = None if state is None else source.vetted(kind, state)
+    return state
+
+
+def import_quietly(full_name: str) -> None:
+    """Import the library that a name is from, if it is a known one. The weights may be of use without it."""
+    with suppress(BadInput):
+        if source := source_of(full_name):
+            source.library()
 
 
 def _defined(full_name: str) -> Any:
     """Only the library as a whole is imported, and a name counts only in the package that defines it."""
     module, _, name = full_name.rpartition(".")
-    with suppress(BadInput):  # the weights may be of use without the library
-        SOURCES[module.partition(".")[0]].library()
+    import_quietly(module)
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     return found if not inspect.isclass(found) or f"{found.__module__}.".startswith(f"{module}.") else None

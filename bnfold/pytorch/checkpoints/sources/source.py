@@ -13,6 +13,8 @@ from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.user_code import blaming
 from bnfold.reports import Shape
 
+State = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Conventions:
@@ -21,6 +23,7 @@ class Conventions:
     example: object = None
     example_notes: tuple[str, ...] = ()  # for a user who does not choose another shape
     input_name: str = ""
+    input_values: torch.Tensor | None = None  # those that the first input is made of, if they are known
     output_names: tuple[str, ...] = ()
     names_batch: bool = True  # in the file, where no other size is open
     # Readies the module for the shape of its first input, and gives the file's metadata.
@@ -34,11 +37,14 @@ class Source:
     helpers: tuple[str, ...] = ()  # other classes, which layers keep instances of
     functions: tuple[str, ...] = ()
     renamed: ClassVar[dict[str, str]] = {}  # layers that older checkpoints have under another name
-    unused_attributes: tuple[str, ...] = ()  # saved with a layer, but not read by its `forward`
 
     def library(self) -> Any:
         with blaming(f"cannot import {self.name}", f"Install it with `pip install {self.name}`"):
             return importlib.import_module(self.name)
+
+    def vetted(self, kind: type, state: State) -> State | None:
+        """Of the attributes that an untrusted file gives an object, those to keep. None refuses the object."""
+        return state
 
     def named(self, name: str, folder: Path | None, arguments: Arguments) -> Architecture | None:
         """What `--model LIBRARY:name` builds, if that is more than an attribute of the package."""

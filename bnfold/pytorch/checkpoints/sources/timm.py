@@ -11,7 +11,7 @@ from bnfold.errors import BadInput
 from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.checkpoints.flags import SPEC
 from bnfold.pytorch.checkpoints.folders import entries
-from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, blank_image
+from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, State, blank_image
 from bnfold.pytorch.user_code import blaming
 
 _SETTINGS: dict[str, Callable[[Any], object]] = {"num_classes": int, "global_pool": str}
@@ -25,6 +25,10 @@ class Timm(Source):
     layers = ("timm.layers", "timm.models")
     helpers = ("timm.layers.format.Format", "timm.models._features.FeatureInfo")
     functions = tuple(f"timm.layers.activations.{name}" for name in _ACTIVATIONS.split())
+
+    def vetted(self, kind: type, state: State) -> State | None:
+        # It alone leads to `forward_intermediates`, where some networks call whatever their `layer_names` lists.
+        return None if kind.__name__ == "FeatureGetterNet" else state
 
     def named(self, name: str, folder: Path | None, arguments: Arguments) -> Architecture:
         timm = self.library()

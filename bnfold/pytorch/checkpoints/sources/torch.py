@@ -1,9 +1,25 @@
 """PyTorch's own layers, and the hooks that compute a layer's weight."""
 
-from bnfold.pytorch.checkpoints.sources.source import Source
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from bnfold.pytorch.checkpoints.sources.source import Source, State
 
 _PRUNING = "PruningContainer Identity RandomUnstructured L1Unstructured RandomStructured LnStructured CustomFromMask"
 _ACTIVATIONS = "celu elu glu hardsigmoid hardswish hardtanh leaky_relu mish relu relu6 selu sigmoid silu softmax tanh"
+# These get or set whichever attributes they hold the names of.
+_NAME_HOLDERS = {
+    nn.RNNBase: ("_flat_weights_names", "_all_weights"),
+    BasePruningMethod: ("_tensor_name",),
+    SpectralNorm: ("name",),
+    WeightNorm: ("name",),
+}
 
 
 class Torch(Source):
@@ -20,4 +36,20 @@ class Torch(Source):
         "torch._C._nn.gelu",
         "torch._C._nn.softplus",
     )
-    unused_attributes = ("_load_state_dict_pre_hooks",)
+
+    def vetted(self, kind: type, state: State) -> State | None:
+        # The first holds source code. The second answers any key with the attribute of that name, such as __class__.
+        if issubclass(kind, torch.fx.GraphModule | nn.ParameterDict) or "all_weights" in state:
+            return None
+        holders = (key for holder, keys in _NAME_HOLDERS.items() if issubclass(kind, holder) for key in keys)
+        names = {key: _weight_names(state.get(key)) for key in holders}
+        if not all(names.values()):
+            return None
+        return {key: value for key, value in state.items() if key != "_load_state_dict_pre_hooks"} | names
+
+
+def _weight_names(names: object) -> Any:
+    """The name of a weight, or lists of such as tuples, which nothing can change later. None for anything else."""
+    if isinstance(names, list | tuple):
+        return inner if all(inner := tuple(map(_weight_names, names))) else None
+    return names if isinstance(names, str) and re.fullmatch(r"([a-z]\w*_)?(weight|bias)(_\w+)?", names) else None

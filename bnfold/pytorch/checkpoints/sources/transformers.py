@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -18,10 +19,12 @@ from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.checkpoints.folders import entries, read_settings
 from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, blank_image
 from bnfold.pytorch.checkpoints.sources.timm import refuse_loading
+from bnfold.pytorch.checkpoints.state_dicts import without_counters
 from bnfold.pytorch.user_code import blaming, listing
 
 # A config.json may ask for kernels from the hub. These use plain PyTorch, which is also what exports best.
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "return_dict": True}
+_PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _KEEPS_PROPORTIONS = "the preprocessor keeps an image's proportions: to take every size, add --input-shape N,3,H,W"
 
 
@@ -52,7 +55,8 @@ class Transformers(Source):
         if not sys.modules.get(self.name) or not isinstance(module, self.library().PreTrainedModel):
             return None
         config, name = module.config, module.main_input_name
-        labels = {"id2label": json.dumps(config.id2label)} if "For" in type(module).__name__ else {}
+        is_labelled = config.id2label and config.id2label.get(0) != "LABEL_0"
+        labels = {"id2label": json.dumps(config.id2label)} if is_labelled else {}
         example, notes = _example(config) if name == "pixel_values" else (None, ())
         return Conventions(example, notes, name, prepare=lambda shape: labels)
 
@@ -72,13 +76,18 @@ class Transformers(Source):
                 raise BadInput(f"config.json may not load anything, as the {key} '{value}' would")
             elif key == "quantization_config" and value:
                 raise BadInput(f"{folder} holds quantised weights, and only float models can be exported")
-        load = partial(self._load, kind, folder, may_leave_weights)
+        load = partial(self._load, kind, folder, config, may_leave_weights)
         return Architecture(f"transformers:{kind.__name__}", load, arguments, loads_its_weights=True)
 
-    def _load(self, kind: Any, folder: Path, may_leave_weights: bool, **arguments: object) -> nn.Module:
-        with self._offline_and_silent(), blaming(f"transformers cannot load {folder}"):
+    def _load(
+        self, kind: Any, folder: Path, config: object, may_leave_weights: bool, /, **arguments: object
+    ) -> nn.Module:
+        with TemporaryDirectory() as scratch, _offline_and_silent(), blaming(f"transformers cannot load {folder}"):
+            # It gets the settings that were checked. In their own folder, they could send it to another file.
+            Path(scratch, "config.json").write_text(json.dumps(config))
             module, found = kind.from_pretrained(
                 folder,
+                config=scratch,
                 **_PLAIN | arguments,
                 dtype=torch.float32,
                 trust_remote_code=False,
@@ -90,7 +99,7 @@ class Transformers(Source):
         faults = {
             "the folder lacks": found["missing_keys"],
             "the folder has other shapes for": [name for name, *_ in found["mismatched_keys"]],
-            "the model has no place for": () if may_leave_weights else found["unexpected_keys"],
+            "the model has no place for": () if may_leave_weights else without_counters(found["unexpected_keys"]),
         }
         if causes := [f"{fault} {listing(sorted(names), 3)}" for fault, names in faults.items() if names]:
             raise BadInput(
@@ -99,25 +108,27 @@ class Transformers(Source):
             )
         return module  # type: ignore[no-any-return]
 
-    @contextmanager
-    def _offline_and_silent(self) -> Iterator[None]:
-        with (
-            patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
-            # It asks the hub about a backbone's name before it tries timm, even for a local folder.
-            patch("huggingface_hub.HfApi.repo_exists", return_value=False),
-            patch("transformers.utils.logging._tqdm_active", False),
-            patch.object(logging.getLogger("transformers"), "handlers", [logging.NullHandler()]),
-        ):
-            yield
+
+@contextmanager
+def _offline_and_silent() -> Iterator[None]:
+    with (
+        patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        # It asks the hub about a backbone's name before it tries timm, even for a local folder.
+        patch("huggingface_hub.HfApi.repo_exists", return_value=False),
+        patch("transformers.utils.logging._tqdm_active", False),
+        patch.object(logging.getLogger("transformers"), "handlers", [logging.NullHandler()]),
+    ):
+        yield
 
 
 def _example(config: Any) -> tuple[torch.Tensor | None, tuple[str, ...]]:
     """A blank image of the size that the preprocessor makes of a square one, and a note if that varies."""
     folder = Path(config.name_or_path)
-    settings = read_settings(folder / "preprocessor_config.json") if config.name_or_path else {}
-    crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
-    size = crop or settings.get("size") or getattr(config, "image_size", None)
-    with blaming(f"cannot read the image size {size} in {folder}", "Mend it"):
+    alone, with_others = (read_settings(folder / name) if config.name_or_path else {} for name in _PREPROCESSORS)
+    settings = alone or with_others.get("image_processor") or {}
+    with blaming(f"cannot read the image size in the preprocessor's config in {folder}"):
+        crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
+        size = crop or settings.get("size") or getattr(config, "image_size", None)
         notes = (_KEEPS_PROPORTIONS,) if isinstance(size, dict) and size.get("longest_edge") else ()
         if isinstance(size, dict):
             edge = size.get("shortest_edge") or size.get("longest_edge")

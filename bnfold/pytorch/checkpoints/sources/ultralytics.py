@@ -9,12 +9,16 @@ from importlib import import_module
 from typing import Any, ClassVar
 from unittest.mock import patch
 
+import torch
 from torch import nn
 
 from bnfold.errors import BadInput
-from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, blank_image
+from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, State, blank_image
 from bnfold.pytorch.user_code import blaming
 from bnfold.reports import Shape
+
+# For training and for reading images. Older heads keep `Detect.forward` as `detect`, which nothing calls now.
+_UNUSED = ("args", "criterion", "transforms", "pt_path", "yaml_file", "detect")
 
 
 class Ultralytics(Source):
@@ -24,8 +28,6 @@ class Ultralytics(Source):
         "ultralytics.nn.modules.block.Silence": "torch.nn.modules.linear.Identity",
         "ultralytics.nn.tasks.YOLOv10DetectionModel": "ultralytics.nn.tasks.DetectionModel",
     }
-    # For training and for reading images. Older heads keep `Detect.forward` as `detect`, which nothing calls now.
-    unused_attributes = ("args", "criterion", "transforms", "pt_path", "yaml_file", "detect")
 
     def library(self) -> Any:
         if sys.modules.get("ultralytics.nn.tasks"):
@@ -35,6 +37,10 @@ class Ultralytics(Source):
             library = super().library()
             import_module("ultralytics.nn.tasks")
         return library
+
+    def vetted(self, kind: type, state: State) -> State:
+        unused = _UNUSED if kind.__module__.startswith(self.layers) else ()
+        return {key: value for key, value in state.items() if key not in unused}
 
     def preferred_key(self, content: object) -> str | None:
         if not isinstance(content, Mapping):
@@ -54,9 +60,14 @@ class Ultralytics(Source):
             size, stride = settings["imgsz"], _stride(module)
             sides = [*size, *size][:2] if isinstance(size, list | tuple) else [size, size]
             example = blank_image(module.yaml.get("channels", 3), *(math.ceil(n / stride) * stride for n in sides))
-        prepare = partial(self._prepare, module, list(example.shape[2:]))
-        # Its loader takes a batch that has a name to mean that any height and width will do.
-        return Conventions(example, (), "images", ("output0", "output1"), names_batch=False, prepare=prepare)
+        return Conventions(
+            example,
+            input_name="images",
+            input_values=torch.linspace(0, 1, 256),
+            output_names=("output0", "output1"),
+            names_batch=False,  # its loader takes a name there to mean that any height and width will do
+            prepare=partial(self._prepare, module, list(example.shape[2:])),
+        )
 
     def _is_model(self, item: object) -> bool:
         tasks = sys.modules.get("ultralytics.nn.tasks")
@@ -73,7 +84,7 @@ class Ultralytics(Source):
                 "version": library.__version__,
                 "license": "AGPL-3.0 License (https://ultralytics.com/license)",
                 "stride": _stride(module),
-                "task": getattr(module, "task", None) or library.nn.tasks.guess_model_task(module),
+                "task": getattr(module, "task", None) or library.nn.tasks.guess_model_task(module) or "detect",
                 "head": type(head).__name__,
                 "batch": batch,
                 "imgsz": trained_size if is_open else list(shape[2:]),

@@ -34,6 +34,7 @@ def amend(path, **changes):
 def test_sharded_folder_needs_no_flag(tmp_path, net, capfd):
     capfd.readouterr()
     amend(tmp_path / "config.json", attn_implementation="some/kernel", auto_map={"AutoModel": "planted.Net"})
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text(), "utf-8-sig")
     report = bnfold.export(tmp_path, fold=True)
     assert (report.inputs, report.outputs) == ({"pixel_values": ("batch", 3, 32, 32)}, {"logits": ("batch", 3)})
     assert (count_batchnorms(report.model), capfd.readouterr()) == (0, ("", ""))
@@ -71,6 +72,19 @@ def test_config_that_does_not_fit_or_loads_something(tmp_path, net, changes, mes
     amend(tmp_path / "config.json", **changes)
     with pytest.raises(BadInput, match=message):
         bnfold.export(tmp_path)
+
+
+def test_detr_with_a_timm_backbone_as_older_versions_describe_it(tmp_path):
+    backbone = {"backbone": "test_resnet", "backbone_kwargs": {"out_indices": [1]}}
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    described = transformers.TimmBackboneConfig(backbone="test_resnet", out_indices=[1])
+    net = transformers.DetrForObjectDetection(transformers.DetrConfig(backbone_config=described, **sizes)).eval()
+    net.save_pretrained(tmp_path)
+    amend(tmp_path / "config.json", backbone_config=None, **backbone)
+    (tmp_path / "processor_config.json").write_text('{"image_processor": {"size": [32, 32]}}')
+    report = bnfold.export(tmp_path, outputs="pred_boxes")
+    assert report.outputs == {"pred_boxes": ("batch", 100, 4)}
+    assert_computes(report.model, lambda x: net(x).pred_boxes, (3, 32, 32))
 
 
 def test_missing_library_is_named(tmp_path, net, monkeypatch):
