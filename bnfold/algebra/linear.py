@@ -29,7 +29,8 @@ class Weights:
     def peaks(self) -> Array:
         """The largest magnitude for each output channel."""
         array = self.read()
-        return np.ravel(np.abs(array).max(axis=tuple(range(2, array.ndim)))).astype(np.float64)
+        axes = tuple(range(2, array.ndim))
+        return np.ravel(np.maximum(array.max(axes), -array.min(axes))).astype(np.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Linear:
     bias: Array
     in_scale: Array = field(default_factory=lambda: np.ones(1))
     out_scale: Array = field(default_factory=lambda: np.ones(1))
+    in_shift: Array = field(default_factory=lambda: np.zeros(1))  # what followed `in_scale`, and is now in the bias
 
     @property
     def groups(self) -> int:
@@ -78,7 +80,16 @@ class Linear:
     def before(self, step: Affine) -> Linear:
         """A map, followed by this layer."""
         scale, shift = step.channels(self.axis, self.inputs)
-        return replace(self, in_scale=self.in_scale * scale, bias=self.bias + self.response(shift))
+        in_scale, in_shift = self.in_scale * scale, self.in_scale * shift + self.in_shift
+        return replace(self, in_scale=in_scale, in_shift=in_shift, bias=self.bias + self.response(shift))
+
+    def cancelled(self) -> Array:
+        """How large the terms are that each output adds up only for the bias to take them away again."""
+        squares = np.broadcast_to(self.in_shift**2, self.inputs).reshape(self.groups, -1)
+        weights = self.weights.read().reshape(*self.weights.shape[:3], -1)
+        return np.asarray(
+            abs(self.out_scale) * np.sqrt(np.einsum("goik,goik,gi->go", weights, weights, squares)).ravel()
+        )
 
     def response(self, level: Array) -> Array | float:
         """What the weights make of an input that is constant in each channel."""

@@ -21,11 +21,17 @@ class Precision:
     floor: float  # the largest magnitude that is stored as zero
     reach: float  # the largest activation that a model is taken to have
 
+    @property
+    def cancellation(self) -> float:
+        """How many times as large as their sum terms may be, for it to stay within half the tolerance."""
+        return self.tolerance / 2 / float(np.finfo(self.dtype).eps)
+
     def rounded(self, values: Array, factor: Array | float = 1.0) -> Array:
         """`values * factor`, computed in float64 and rounded once."""
-        result = np.empty_like(values, self.dtype)
-        np.multiply(values, factor, out=result, dtype=np.float64, casting="same_kind")
-        if self.dtype != np.float16:  # subnormal numbers make a CPU several times slower
+        result, underflows = np.empty_like(values, self.dtype), []
+        with np.errstate(under="call", call=lambda *event: underflows.append(event)):
+            np.multiply(values, factor, out=result, dtype=np.float64, casting="same_kind")
+        if underflows and self.dtype != np.float16:  # subnormal numbers make a CPU several times slower
             np.copyto(result, 0, where=np.abs(result) < self.floor)
         return result
 
@@ -35,10 +41,11 @@ class Precision:
 
     def check_layer(self, layer: Linear) -> None:
         in_scale, bias = np.abs(layer.in_scale), np.abs(layer.bias).max()
-        peak = (layer.weights.peaks * np.abs(layer.out_scale)).max()
+        peak = (peaks := layer.weights.peaks * np.abs(layer.out_scale)).max()
+        self._check(np.maximum(peak * in_scale.max(), bias), self.floor, peak and max(peak, bias))
         # A small scale on an input means that input may be large, and with it any error in its weights.
-        smallest = max(in_scale.min(initial=1.0, where=in_scale > 0), 1 / self.reach)
-        self._check(np.maximum(peak * in_scale.max(), bias), self.floor / smallest, peak and max(peak, bias))
+        if (smallest := in_scale.min(initial=1.0, where=in_scale > 0)) < 1 and peak:
+            self._check(0, self.floor / max(smallest, 1 / self.reach), np.median(peaks[peaks > 0]))
 
     def _check(self, largest: float, loss: float, size: float) -> None:
         limits = np.finfo(self.dtype)
@@ -47,13 +54,20 @@ class Precision:
         if size and loss > size * float(limits.eps):
             raise Blocked(f"would get weights that underflow {self.dtype}", Cause.PRECISION)
 
-    def check_gain(self, step: Affine) -> None:
-        if (gain := np.abs(step.scale).max()) > self.gain:
+    def check_gain(self, gains: Array) -> None:
+        if (gain := np.abs(gains).max()) > self.gain:
             raise Blocked(f"would give values {gain:.3g} times as large, too much for {self.dtype}", Cause.PRECISION)
 
+    def check_range(self, gains: Array) -> None:
+        """Make sure that sums and products of any usual size still fit, once they are scaled."""
+        room = 2.0 ** (np.finfo(self.dtype).maxexp / 4)
+        if not room**-2 <= (gain := np.abs(gains).max()) <= room:
+            raise Blocked(
+                f"would give values {gain:.3g} times as large, out of range for {self.dtype}", Cause.PRECISION
+            )
+
     def check_cancellation(self, ratio: float) -> None:
-        """Make sure that terms `ratio` times as large as their sum leave it within half the tolerance."""
-        if ratio * float(np.finfo(self.dtype).eps) > self.tolerance / 2:
+        if ratio > self.cancellation:
             raise Blocked(
                 f"would have to cancel a mean {ratio:.3g} times its result, too much for {self.dtype}", Cause.PRECISION
             )

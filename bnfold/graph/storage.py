@@ -9,7 +9,7 @@ from bnfold.algebra.dims import fixed
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import op, reads
 
-TRIFLE = 1024  # bytes
+_TRIFLE = 1024  # bytes
 
 
 def full_bytes(analysis: Analysis, value: ir.Value) -> float:
@@ -18,10 +18,12 @@ def full_bytes(analysis: Analysis, value: ir.Value) -> float:
     return math.prod(fixed(shape) or ()) * dtype.itemsize if dtype and dtype != ir.DataType.STRING else 0
 
 
-def private_bytes(analysis: Analysis, value: ir.Value) -> float:
-    """What the file would lose if one reader gave up a constant."""
-    sources = _sources(analysis, value, lambda each: len(reads(each)) == 1 and not each.is_graph_output())
-    return sum(full_bytes(analysis, source) for source in sources)
+def would_grow(analysis: Analysis, value: ir.Value) -> bool:
+    """Whether the file grows if one reader gets a constant of its own in place of this one."""
+    behind = _sources(analysis, value, lambda _: True)
+    private = _sources(analysis, value, lambda each: len(reads(each)) == 1 and not each.is_graph_output())
+    shared = sum(full_bytes(analysis, source) for source in set(behind).difference(private))
+    return 2 * shared > full_bytes(analysis, value) or is_narrow(analysis, value)
 
 
 def is_narrow(analysis: Analysis, value: ir.Value) -> bool:
@@ -31,7 +33,7 @@ def is_narrow(analysis: Analysis, value: ir.Value) -> bool:
     sizes = {source: full_bytes(analysis, source) for source in _sources(analysis, value, lambda _: True)}
     saved = full_bytes(analysis, value) - sum(sizes.values())
     bulk = max(sizes, key=sizes.__getitem__, default=value)
-    return saved > (TRIFLE if analysis.info(bulk).dtype == analysis.info(value).dtype else 0)
+    return saved > (_TRIFLE if analysis.info(bulk).dtype == analysis.info(value).dtype else 0)
 
 
 def _sources(analysis: Analysis, value: ir.Value, follows: Callable[[ir.Value], bool]) -> Iterator[ir.Value]:

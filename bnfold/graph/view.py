@@ -7,6 +7,7 @@ from typing import cast
 import onnx
 import onnx_ir as ir
 
+from bnfold.algebra.affine import Affine, Array
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.norm import Norm
@@ -17,7 +18,7 @@ from bnfold.graph.ops.layers import LAYERS, output_axis, read_layer
 from bnfold.graph.ops.maps import MapNode, read_arithmetic, read_norm, read_sign
 from bnfold.graph.ops.quantised import Narrow, quantiser_of
 from bnfold.graph.origins import Origins
-from bnfold.graph.storage import full_bytes, is_narrow, private_bytes
+from bnfold.graph.storage import is_narrow, would_grow
 
 Parameters = Linear | Norm
 ABSORBERS = LAYERS | {BATCHNORM}  # the operators that have Parameters, and so can take in a map
@@ -34,7 +35,7 @@ class ModelView:
     spared: set[int] = field(default_factory=set)  # the positions of the nodes that --keep names
     # What each node held before its weights were rounded. Edits start from here, so that they are rounded once.
     exact: dict[ir.Node, Parameters] = field(default_factory=dict)
-    gains: dict[ir.Value, float] = field(default_factory=dict)  # how many times as large tensors have become
+    gains: dict[ir.Value, Array] = field(default_factory=dict)  # how many times as large tensors have become
     rewired: set[ir.Node] = field(default_factory=set)  # nodes that an edit has given another input
 
     def check_editable(self, node: ir.Node) -> None:
@@ -86,10 +87,13 @@ class ModelView:
             return None
         return read_arithmetic(self.analysis, node) or read_sign(self.analysis, node)
 
+    def gain(self, value: ir.Value) -> Array:
+        known = Affine(self.gains.get(value, 1.0))
+        return known.scale if known.fits(self.analysis.shape(value)) else known.scale.max()  # it has lost channels
+
     def would_grow(self, layer: ir.Node) -> bool:
         """Whether new weights would enlarge the file, as the layer's own are shared, or stored in a narrow type."""
-        weights = required(layer, 1)
-        return private_bytes(self.analysis, weights) < full_bytes(self.analysis, weights)
+        return would_grow(self.analysis, required(layer, 1))
 
     def held(self, layer: Linear) -> Linear:
         """A layer whose weights are computed once. Those that stay on disk are computed anew, so as not to pile up."""

@@ -35,6 +35,7 @@ class Outcome:
     detail: str
     cause: str | None = None
     advice: str | None = None
+    spelled_out: bool = False  # a BatchNorm that the file has as a Mul and an Add
 
 
 @dataclass(frozen=True)
@@ -62,4 +63,4 @@ class FoldReport:
 
     @property
     def missed_by_require_all(self) -> tuple[Outcome, ...]:
-        return self.kept
+        return tuple(outcome for outcome in self.kept if not outcome.spelled_out)

@@ -11,14 +11,13 @@ class Options:
     tidy: bool = True
     adjacent_only: bool = False
     float_only: bool = False
-    require_all: bool = False
+    require_all: bool = False  # also makes the folds that `float_only` allows, where no safe one exists
     as_conv: bool = False
     opset: int | None = None
     keep: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         implied = dict.fromkeys(("merge", "shrink", "tidy"), False) if self.adjacent_only else {}
-        implied |= {"float_only": True} if self.require_all else {}
         for name, value in implied.items():
             object.__setattr__(self, name, value)
 

@@ -6,6 +6,7 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.graph.history import RewriteId
 from bnfold.graph.nodes import BATCHNORM, op
 from bnfold.graph.ops.maps import check_norm
+from bnfold.graph.ops.spelled_out import batchnorm_ending_at
 from bnfold.graph.view import ModelView
 from bnfold.reports import Outcome
 from bnfold.rewrite.loop import Driver
@@ -15,24 +16,36 @@ from bnfold.rewrite.passes.merge import MergeBranches
 _NAMES_SHOWN = 3
 
 
-def find_batchnorms(model: ModelView) -> list[ir.Node]:
-    """Raises BadInput for one that no runtime could run."""
-    nodes = [node for node in model.origins if op(node) == BATCHNORM]
-    for node in nodes:
-        check_norm(model.analysis, node)
-    return nodes
+def find_batchnorms(model: ModelView) -> list[list[ir.Node]]:
+    """The nodes of each: one, or several if it is spelled out. Raises BadInput for one that no runtime could run."""
+    found = []
+    for node in model.origins:
+        if op(node) == BATCHNORM:
+            check_norm(model.analysis, node)
+            found.append([node])
+        elif (parts := batchnorm_ending_at(model.analysis, node)) and not (found and found[-1][-1] in parts):
+            found.append(parts)
+    return found
 
 
-def outcomes_of(batchnorms: list[ir.Node], driver: Driver) -> tuple[Outcome, ...]:
+def outcomes_of(batchnorms: list[list[ir.Node]], driver: Driver) -> tuple[Outcome, ...]:
     origins = driver.model.origins
-    left = {origin.position for node, origin in origins.items() if op(node) == BATCHNORM and node.graph is not None}
+    left = {
+        origin.position
+        for node, origin in origins.items()
+        if op(node) in FoldMaps.op_types and node.graph is not None and origin.name is not None
+    }
     outcomes = []
-    for _, position, name in map(origins.__getitem__, batchnorms):
-        if position in left:
-            outcomes.append(_kept(name, driver.obstacles[RewriteId(FoldMaps.name, position)]))
-        else:
-            action, destinations = driver.removals[position]
-            outcomes.append(Outcome(name or "", action, _listed(destinations)))
+    for parts in batchnorms:
+        name, positions = origins[parts[0]].name or "", [origins[part].position for part in parts]
+        obstacles = {p: blocked for p in positions if (blocked := driver.obstacles.get(RewriteId(FoldMaps.name, p)))}
+        removals = [driver.removals[position] for position in positions if position in driver.removals]
+        if staying := [blocked for position, blocked in obstacles.items() if position in left]:
+            outcomes.append(_kept(name, staying[0], spelled_out=len(parts) > 1))
+        elif removals:
+            action, destinations = removals[-1]
+            detail = f"it {obstacles[positions[0]]}" if action == "converted" else _listed(destinations)
+            outcomes.append(Outcome(name, action, detail, spelled_out=len(parts) > 1))
     return tuple(outcomes)
 
 
@@ -42,8 +55,8 @@ def unmerged(driver: Driver) -> tuple[Outcome, ...]:
     return tuple(_kept(names[key], blocked) for key, blocked in sorted(driver.obstacles.items()) if key in names)
 
 
-def _kept(name: str | None, blocked: Blocked) -> Outcome:
-    return Outcome(name or "", "kept", f"it {blocked}", blocked.cause.summary, blocked.cause.advice)
+def _kept(name: str, blocked: Blocked, spelled_out: bool = False) -> Outcome:
+    return Outcome(name, "kept", f"it {blocked}", blocked.cause.summary, blocked.cause.advice, spelled_out)
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -2,6 +2,7 @@
 
 from bnfold.rewrite.edit import Pass
 from bnfold.rewrite.options import Options
+from bnfold.rewrite.passes.as_conv import AsConv
 from bnfold.rewrite.passes.chains import JoinLayers
 from bnfold.rewrite.passes.channels import RemoveChannels
 from bnfold.rewrite.passes.constant_filters import SkipConstantFilters
@@ -29,4 +30,5 @@ def stages(options: Options) -> list[list[type[Pass]]]:
     finishing: dict[type[Pass], bool] = {
         SkipConstantFilters: options.shrink,
     }
-    return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing)]
+    converting: dict[type[Pass], bool] = {AsConv: options.as_conv}
+    return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, converting)]

@@ -49,7 +49,7 @@ def test_a_rescaled_float16_tensor_that_would_overflow_is_noticed():
         large = g.Conv(g.input(1, 1, 64, 64), np.full((6, 1, 1, 1), 4000.0))
         return g.bn(g.GlobalAveragePool(large), gamma=10.0, variance=1.0)
 
-    (kept,) = bnfold.fold(build(recipe, dtype=np.float16)).kept
+    (kept,) = bnfold.fold(build(recipe, dtype=np.float16), shrink=False).kept
     assert "failed its check" in kept.detail
 
 

@@ -47,9 +47,8 @@ class ReorderChannels(Pass):
             layer = self.model.layer(node)
             if (layer.axis, layer.groups) == (axis, 1):
                 weights = Weights(lambda: layer.weights.read()[:, :, order], layer.weights.shape)
-                edit.parameters[node] = replace(
-                    layer, weights=weights, in_scale=np.resize(layer.in_scale, order.size)[order]
-                )
+                scale, shift = (np.resize(part, order.size)[order] for part in (layer.in_scale, layer.in_shift))
+                edit.parameters[node] = replace(layer, weights=weights, in_scale=scale, in_shift=shift)
                 return None
         elif op(node) == BATCHNORM and (norm := self.model.norm(node)).axis == axis:
             moved = norm.map.take(order, axis, rank)

@@ -1,21 +1,24 @@
 """Removes a BatchNorm, or arithmetic with a constant, by moving its map into layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
-import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.affine import IDENTITY, Affine
 from bnfold.algebra.blocked import Blocked, Cause
-from bnfold.graph.nodes import BATCHNORM, op, required
+from bnfold.graph.nodes import BATCHNORM, op
 from bnfold.graph.ops.maps import ARITHMETIC
 from bnfold.rewrite.edit import Edit, Pass
 from bnfold.rewrite.passes.fold_maps import idioms
 from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
+from bnfold.rewrite.passes.fold_maps.placements import equalising, placements
 from bnfold.rewrite.passes.fold_maps.plan import Plan, Sweep
+from bnfold.rewrite.passes.fold_maps.quantising import Harm, harm_of
 
 BUDGETS = (3, 12, 48, 256)  # of nodes: plans advance side by side, so that a short one wins over a long one
+_TOO_LONG = Blocked(f"more than {BUDGETS[-1]} nodes would be involved", Cause.NO_GAIN)
+
+Results = dict[Plan, Harm | Blocked]  # how each plan has ended
 
 
 class FoldMaps(Pass):
@@ -31,49 +34,64 @@ class FoldMaps(Pass):
         if found is None or not (is_norm or self._is_free(node)):
             return None
         self.model.precision(node.outputs[0])
-        edit = self._first_to_finish(
-            [Plan(self._sweep, node, found.operand, *parts) for parts in _divisions(found.map)]
-        )
-        edit.replacements[node.outputs[0]] = required(node, found.operand)
-        edit.destinations = [*edit.parameters, *(reader for reader, _ in edit.inputs)]
-        edit.counts = {"constants_folded": int(not is_norm)}
-        return edit
+        results = Results()
+        for ways in (placements, equalising):
+            self._race((Plan(self._sweep, node, found.operand, *parts) for parts in ways(found.map)), results)
+            if not (best := _least_harmful(results)):
+                raise self._explained(results)
+            if best[1].is_allowed:
+                break
+        plan, harm = best
+        if not harm.is_allowed:
+            if not self.options.require_all:
+                raise self._explained(results)
+            plan.edit.notes = [*plan.edit.notes, f"--require-all folded {self.model.origins.describe(node)}: {harm}"]
+        plan.edit.replacements[node.outputs[0]] = plan.source
+        plan.edit.destinations = [*plan.edit.parameters, *(reader for reader, _ in plan.edit.inputs)]
+        plan.edit.counts = {"constants_folded": int(not is_norm)}
+        return plan.edit
 
     def _is_free(self, node: ir.Node) -> bool:
         return node not in self._sweep.idioms and not idioms.is_parameter(self.analysis, node)
 
-    def _first_to_finish(self, plans: list[Plan]) -> Edit:
-        obstacles: dict[Plan, Blocked] = {}
+    def _race(self, plans: Iterable[Plan], results: Results) -> None:
+        """Advance plans until one has finished that will do. Those that are not needed are never made."""
         for budget in BUDGETS:
-            for plan in (plan for plan in plans if plan not in obstacles):
-                try:
-                    if plan.advance(budget):
-                        return plan.edit
-                except Blocked as blocked:
-                    obstacles[plan] = blocked
-        too_long = Blocked(f"more than {BUDGETS[-1]} nodes would be involved", Cause.NO_GAIN)
-        found = [obstacles.get(plan, too_long) for plan in plans]
-        for plan, obstacle in zip(plans, found, strict=True):
-            self._sweep.dead_ends.note(plan.visited, obstacle)
-        raise _explained(*found)
+            unfinished = []
+            for plan in plans:
+                results[plan] = result = self._advance(plan, budget)
+                if result is _TOO_LONG:
+                    unfinished.append(plan)
+                elif isinstance(result, Harm) and result.is_slight:
+                    return
+            if (best := _least_harmful(results)) and best[1].is_allowed:
+                return
+            plans = unfinished
+
+    def _advance(self, plan: Plan, budget: int) -> Harm | Blocked:
+        try:
+            if not plan.advance(budget):
+                return _TOO_LONG
+        except Blocked as blocked:
+            return blocked
+        return Harm() if self.options.float_only else harm_of(self.model, plan)
+
+    def _explained(self, results: Results) -> Blocked:
+        """One way would be enough, so the obstacle that is easiest to remove decides."""
+        backward, forward, *divided = (self._obstacle(plan, result) for plan, result in results.items())
+        deciding = max(backward, forward, *divided, key=lambda blocked: blocked.cause.rank)
+        divides = "" if deciding in (backward, forward) else f"; nor part each way, as {deciding}"
+        return Blocked(f"cannot go backward, as {backward}; nor forward, as {forward}{divides}", deciding.cause)
+
+    def _obstacle(self, plan: Plan, result: Harm | Blocked) -> Blocked:
+        obstacle = Blocked(str(result), Cause.INT8) if isinstance(result, Harm) else result
+        self._sweep.dead_ends.note(plan.visited, obstacle)
+        if not plan.back.shifts:
+            return obstacle
+        name = self.model.origins.describe(plan.start)
+        return self._sweep.dead_ends.deciding(obstacle, plan.source, name, plan.edit.changed)
 
 
-def _divisions(step: Affine) -> Iterator[tuple[Affine, Affine]]:
-    """Ways to write a map as a part that goes backward, followed by a part that goes forward."""
-    yield step, IDENTITY
-    yield IDENTITY, step
-    scale, shift = step.scale, step.shift
-    if step.scales and step.shifts:
-        yield Affine(shift=shift / scale), Affine(scale)
-        yield Affine(scale), Affine(shift=shift)
-    if (scale < 0).any():  # a Relu or a MaxPool on one side passes only the magnitude
-        sign = np.where(scale < 0, -1.0, 1.0)
-        yield Affine(sign, shift / abs(scale)), Affine(abs(scale))
-        yield Affine(abs(scale)), Affine(sign, shift)
-
-
-def _explained(backward: Blocked, forward: Blocked, *divided: Blocked) -> Blocked:
-    """One way would be enough, so the obstacle that is easiest to remove decides."""
-    deciding = max(backward, forward, *divided, key=lambda blocked: blocked.cause.rank)
-    divides = "" if deciding in (backward, forward) else f"; nor part each way, as {deciding}"
-    return Blocked(f"cannot go backward, as {backward}; nor forward, as {forward}{divides}", deciding.cause)
+def _least_harmful(results: Results) -> tuple[Plan, Harm] | None:
+    finished = ((plan, result) for plan, result in results.items() if isinstance(result, Harm))
+    return min(finished, key=lambda pair: pair[1].loss, default=None)

@@ -1,11 +1,14 @@
-"""How far one map may be moved before rounding starts to matter."""
+"""How far a map may be moved before rounding starts to matter."""
 
 import numpy as np
+import onnx_ir as ir
 
-from bnfold.algebra.affine import Affine
+from bnfold.algebra.affine import Affine, Array
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import Precision
+from bnfold.graph.view import ModelView
+from bnfold.rewrite.passes.fold_maps.levels import expected_size
 
 # With no statistics to go by, a tensor is taken to be this small, and a Mul to be followed by an Add this large.
 _CAUTIOUS_SIZE = 0.25
@@ -21,9 +24,16 @@ def check_undo(norm: Norm | None, step: Affine, precision: Precision) -> None:
     precision.check_inverse(step, np.inf if is_sound else norm.input_sizes.min())
 
 
-def check_cancellation(norm: Norm | None, old: Linear, new: Linear, precision: Precision) -> None:
-    """A layer that takes in a shift adds up large terms that cancel, where it used to see small ones."""
-    if norm is None:
-        precision.check_cancellation(abs(new.bias - old.bias).max())
-    else:
-        precision.check_cancellation(abs(norm.map.shift).max() / norm.output_size)
+def check_cancellation(model: ModelView, norm: Norm | None, node: ir.Node, layer: Linear) -> None:
+    """A layer that takes in shifts adds up large terms that cancel, where it used to see small ones."""
+    size, precision = expected_size(model, node.outputs[0]), model.precision(node.outputs[0])
+    if norm:
+        precision.check_cancellation(abs(layer.in_shift).max() / norm.output_size)
+    if size or not norm:
+        precision.check_cancellation(layer.cancelled().max() / (size or 1))
+
+
+def gain_without(norm: Norm | None, step: Affine) -> Array:
+    """How many times as large a tensor becomes if it leaves `step` to its readers."""
+    gain = 1 / np.where(step.scale == 0, 1, abs(step.scale))
+    return np.minimum(gain, norm.input_sizes.max() / norm.output_size) if norm else gain

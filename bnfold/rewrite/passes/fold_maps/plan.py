@@ -20,15 +20,18 @@ from bnfold.algebra.linear import Linear
 from bnfold.graph.nodes import BATCHNORM, SUMS, attribute, op, readers, reads, required
 from bnfold.graph.ops.layers import needs_add
 from bnfold.graph.ops.maps import ARITHMETIC
+from bnfold.graph.ops.quantised import Narrow
 from bnfold.graph.view import ABSORBERS, ModelView, Parameters
 from bnfold.rewrite.edit import Edge, Edit
+from bnfold.rewrite.growth import notes_on_copies
 from bnfold.rewrite.options import Options
-from bnfold.rewrite.passes.fold_maps.bounds import check_cancellation, check_undo
+from bnfold.rewrite.passes.fold_maps.bounds import check_cancellation, check_undo, gain_without
 from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
 from bnfold.rewrite.passes.fold_maps.rules import RULES, Maps, Moves, Site
 
 _FIRST, _TRAVELLING, _ARRIVING, _LAST = range(4)
 _JOINS = SUMS | {"Mul", "Concat"}
+_AMPLIFIERS = SUMS | {"Mul", "Div", "ReduceSum"}  # their results may be larger than any operand
 _QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 
 
@@ -48,9 +51,10 @@ class Plan:
         self.edit = Edit()
         self.visited: list[ir.Node] = []
         self._sweep, self._model, self._analysis = sweep, sweep.model, sweep.model.analysis
-        self._start, self._operand, self._parts = start, operand, (back, forth)
+        self.start, self._operand, self.back, self.forth = start, operand, back, forth
+        self.source = required(start, operand)
         self._adjacent_only = sweep.options.adjacent_only
-        self._norm = self._model.norm(start) if op(start) == BATCHNORM else None
+        self.norm = self._model.norm(start) if op(start) == BATCHNORM else None
         self._at = start  # the node that a Blocked speaks of
         self._doubt: Blocked | None = None
         self._constants: dict[Edge, Array] = {}
@@ -64,7 +68,7 @@ class Plan:
         try:
             if not self.visited:
                 self._begin()
-            while self._queue and len(self.visited) <= budget and not self._sweep.dead_ends.after(self.visited):
+            while self._queue and len(self.visited) <= budget and not self._dead_end():
                 *_, node, index = heappop(self._queue)
                 if index is None and (maps := self._forward.pop(node, None)):
                     self._cross(node, maps, forward=True)
@@ -74,13 +78,16 @@ class Plan:
                 self._finish()
         except Blocked as blocked:
             raise self._located(blocked) from None
-        if obstacle := self._doubt if is_done else self._sweep.dead_ends.after(self.visited):
+        if obstacle := self._doubt if is_done else self._dead_end():
             raise obstacle
         return is_done
 
+    def _dead_end(self) -> Blocked | None:
+        return self._sweep.dead_ends.after(self.visited, is_doubted=self._doubt is not None)
+
     def _located(self, blocked: Blocked) -> Blocked:
         return Blocked(
-            f"{'it' if self._at is self._start else self._model.origins.describe(self._at)} {blocked}", blocked.cause
+            f"{'it' if self._at is self.start else self._model.origins.describe(self._at)} {blocked}", blocked.cause
         )
 
     @contextmanager
@@ -92,15 +99,15 @@ class Plan:
             self._doubt = self._doubt or self._located(blocked)
 
     def _begin(self) -> None:
-        back, forth = self._parts
-        self.visited.append(self._start)
+        back, forth = self.back, self.forth
+        self.visited.append(self.start)
         if not (back.is_identity or forth.is_identity):
             # The tensor between the parts is new, so its range must be sound.
             if back.shifts or self._adjacent_only:
-                self._check_lossless(back, self._start.outputs[0])
+                self._check_lossless(back, self.start.outputs[0])
             with self._if_exact():
-                self._model.precision(self._start.outputs[0]).check_gain(back)
-        self._apply(self._start, Moves({self._operand: back}, {0: forth}))
+                self._model.precision(self.start.outputs[0]).check_gain(back.scale)
+        self._apply(self.start, Moves({self._operand: back}, {0: forth}))
 
     def _apply(self, node: ir.Node, moves: Moves) -> None:
         for index, step in moves.inputs.items():
@@ -109,6 +116,10 @@ class Plan:
         for index, step in moves.outputs.items():
             if not step.is_identity:
                 self._change(node.outputs[index], step)
+                if step.scales and node is not self.start and op(node) in _AMPLIFIERS:
+                    gain = self._gain(node.outputs[index], gain_without(self.norm, step))
+                    with self._if_exact():
+                        self._model.precision(node.outputs[index]).check_range(gain)
                 for edge in reads(node.outputs[index]):
                     waiting = self._take(edge)
                     self._put(edge, step if waiting is IDENTITY else step.then(waiting), forward=True)
@@ -143,9 +154,9 @@ class Plan:
             raise Blocked(f"broadcasts '{value.name}' along the channels, or its size there is open", Cause.OPEN)
         self._at = producer
         self._change(value, step)
-        if reader is not self._start:
+        if reader is not self.start:
             with self._if_exact():
-                self._model.precision(value).check_gain(step)
+                self._model.precision(value).check_gain(self._gain(value, step.scale))
         undo = None
         for edge in reads(value):
             if edge != (reader, index):
@@ -164,21 +175,26 @@ class Plan:
             raise Blocked("would need a scale of zero undone")
         if not step.fits(self._analysis.shape(value)):
             raise Blocked("gives a tensor whose size along the channels is not known", Cause.OPEN)
-        if self._adjacent_only and value not in (self._start.inputs[self._operand], self._start.outputs[0]):
+        if self._adjacent_only and value not in (self.source, self.start.outputs[0]):
             raise Blocked("would give other values, which --adjacent-only rules out", Cause.OPTION)
         self.edit.changed[value] = None
+
+    def _gain(self, value: ir.Value, factor: Array) -> Array:
+        """Note that a tensor is scaled. Returns by how much in all, with the folds before this one."""
+        self.edit.gains[value] = self.edit.gains.get(value, self._model.gain(value)) * factor
+        return self.edit.gains[value]
 
     def _check_lossless(self, step: Affine, value: ir.Value) -> None:
         if self._adjacent_only:
             raise Blocked("would read other values, which --adjacent-only rules out", Cause.OPTION)
         with self._if_exact():
-            check_undo(self._norm, step, self._model.precision(value))
+            check_undo(self.norm, step, self._model.precision(value))
 
     def _cross(self, node: ir.Node, maps: Maps, forward: bool) -> None:
         self._at = node
         self.visited.append(node)
         kind = op(node)
-        if node is self._start:
+        if node is self.start:
             (step,) = maps.values()
             return self._apply(node, Moves(outputs={0: step}) if forward else Moves(inputs={self._operand: step}))
         self._model.check_editable(node)
@@ -199,9 +215,9 @@ class Plan:
             raise Blocked("uses the tensor as a parameter")
         step = maps[0].rearranged(np.transpose, 2) if forward and attribute(node, "transA") else maps[0]
         new = old.before(step) if forward else old.after(step)
-        if forward and step.shifts and isinstance(old, Linear) and isinstance(new, Linear):
+        if forward and step.shifts and isinstance(new, Linear):
             with self._if_exact():
-                check_cancellation(self._norm, old, new, self._model.precision(node.outputs[0]))
+                check_cancellation(self._model, self.norm, node, new)
             if self._gains_add(node, new) and self._has_bias_add(node):
                 self._apply(node, Moves(outputs={0: along(-1, shift=new.bias)}))
                 new = replace(new, bias=np.zeros_like(new.bias))
@@ -209,6 +225,11 @@ class Plan:
 
     def _gains_add(self, node: ir.Node, parameters: Parameters) -> bool:
         return isinstance(parameters, Linear) and needs_add(self._analysis, node, parameters)
+
+    def _needs_new_weights(self, node: ir.Node, new: Linear) -> bool:
+        old = self._model.layer(node)
+        is_scaled = (new.in_scale != old.in_scale).any() or (new.out_scale != old.out_scale).any()
+        return not isinstance(new.weights, Narrow) and bool(is_scaled or self._gains_add(node, new))
 
     def _has_bias_add(self, node: ir.Node) -> bool:
         following = readers(node.outputs[0])
@@ -226,12 +247,22 @@ class Plan:
         for node, parameters in self.edit.parameters.items():
             self._at = node
             self._model.check_parameters(node, parameters)
+            if isinstance(parameters, Linear) and self._needs_new_weights(node, parameters):
+                self.edit.notes = [
+                    *self.edit.notes,
+                    *notes_on_copies(self._analysis, [required(node, 1)], [self.start]),
+                ]
         for (node, index), array in self._constants.items():
             self._at = node
             self._model.precision(required(node, index)).check_array(array)
+            if array.squeeze().ndim > 1:  # a vector costs no more than the map that goes
+                self.edit.notes = [
+                    *self.edit.notes,
+                    *notes_on_copies(self._analysis, [required(node, index)], [self.start]),
+                ]
             self.edit.inputs[node, index] = array
         # One Add may take a BatchNorm's place. Anything more would be no gain.
         gaining = [node for node, parameters in self.edit.parameters.items() if self._gains_add(node, parameters)]
-        if len(gaining) > (self._norm is not None):
+        if len(gaining) > (self.norm is not None):
             self._at = gaining[-1]
             raise Blocked("has no bias, so the graph would gain an Add", Cause.NO_GAIN)

@@ -10,10 +10,11 @@ import onnx_ir as ir
 from bnfold.algebra.affine import along
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.combine import total
-from bnfold.graph.nodes import BATCHNORM, SUMS, op
+from bnfold.graph.nodes import BATCHNORM, SUMS, op, required
 from bnfold.graph.ops.layers import LAYERS
 from bnfold.graph.view import Parameters
 from bnfold.rewrite.edit import Edit, New, Pass
+from bnfold.rewrite.growth import notes_on_copies
 from bnfold.rewrite.passes.merge.branches import Branch, branches_of, is_root
 from bnfold.rewrite.passes.merge.grouping import Group, groups_of
 
@@ -31,11 +32,15 @@ class MergeBranches(Pass):
         for branch in branches:
             by_source[branch.source].append(branch)
         merged: dict[Branch, New] = {}
-        obstacle = None
+        obstacle, notes = None, []
         for source, parallel in by_source.items():
             if len(parallel) > 1 and any(branch.steps for branch in parallel):
                 try:
                     for group in groups_of(self.model, source, parallel):
+                        nodes = [node for branch in group.members for node in branch.nodes]
+                        notes += notes_on_copies(
+                            self.analysis, (required(n, 1) for n in nodes if op(n) in LAYERS), nodes
+                        )
                         merged |= dict.fromkeys(group.members, self._as_one(source, group))
                 except Blocked as blocked:
                     obstacle = blocked
@@ -48,6 +53,7 @@ class MergeBranches(Pass):
             replacements={node.outputs[0]: _summed(layers, [branch for branch in branches if branch not in merged])},
             counts={"layers_merged": len(merged) - len(layers)},
             destinations=[layer.like for layer in layers if layer.like],
+            notes=notes,
         )
 
     def _as_one(self, source: ir.Value, group: Group) -> New:
@@ -63,8 +69,10 @@ class MergeBranches(Pass):
         if is_map:
             norm = self.model.norm(hosts[0])
             parameters = replace(norm, map=along(norm.axis, np.ravel(layer.weights.read()), layer.bias))
-        self.model.check_parameters(hosts[0], parameters)
-        return New.copy(hosts[0], source, parameters)
+        # A transposed or SAME-padded window can only be written by the node that has it.
+        host = hosts[0] if is_map else min(hosts, key=lambda node: self.model.layer(node).window.is_explicit)
+        self.model.check_parameters(host, parameters)
+        return New.copy(host, source, parameters)
 
 
 def _summed(layers: list[New], others: list[Branch]) -> New | ir.Value:

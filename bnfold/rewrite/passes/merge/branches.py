@@ -12,7 +12,7 @@ from bnfold.algebra.combine import chained, identity
 from bnfold.algebra.linear import Linear
 from bnfold.graph.nodes import SUMS, attribute, has_other_results, op, required, sole_reader
 from bnfold.graph.ops.layers import LAYERS, read_pool
-from bnfold.graph.ops.quantised import quantiser_of
+from bnfold.graph.ops.quantised import Narrow
 from bnfold.graph.view import ModelView
 
 _LAYERS_IN_A_BRANCH = 3
@@ -76,7 +76,7 @@ def follow(model: ModelView, branch: Branch, most_layers: int = _LAYERS_IN_A_BRA
 
 def _linear_step(model: ModelView, node: ir.Node) -> tuple[Affine | Linear, int]:
     model.check_editable(node)
-    if op(node) in LAYERS and not quantiser_of(node) and not attribute(node, "transA"):
+    if op(node) in LAYERS and not attribute(node, "transA") and not isinstance(model.layer(node).weights, Narrow):
         return model.layer(node), 0
     if op(node) == "AveragePool":
         return read_pool(model.analysis, node), 0

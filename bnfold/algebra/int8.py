@@ -1,0 +1,89 @@
+"""How much more noise int8 would add after a fold than before it, estimated without data.
+
+A quantiser gives a whole tensor one step, in proportion to its range, so a channel that is small beside the largest
+drowns. Each function returns a ratio of noise powers. The `levels` of a tensor are the map that makes it out of
+standard normal noise: its scale is each channel's deviation, and its shift the mean.
+"""
+
+import math
+
+import numpy as np
+
+from bnfold.algebra.affine import Affine, Array
+from bnfold.algebra.linear import Linear
+from bnfold.algebra.norm import Norm
+
+_REACH = 4.0  # deviations from the mean to the largest value
+_ROWS = 64  # output channels that stand for all of a layer's
+
+
+def rectified(levels: Affine) -> Affine:
+    """The levels after a Relu."""
+    deviation, mean = abs(levels.scale), levels.shift
+    z = np.clip(np.nan_to_num(mean / deviation), -_REACH, _REACH)
+    above, density = np.vectorize(math.erfc)(-z / math.sqrt(2)) / 2, np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    first, second = z * above + density, (z * z + 1) * above + z * density
+    return Affine(deviation * np.sqrt(second - first**2), np.maximum(deviation * first, mean))
+
+
+def input_loss(layer: Linear, levels: Affine) -> float:
+    """For a layer that has taken maps in on its inputs, which had `levels` before that."""
+    groups, outputs, inputs = layer.weights.shape[:3]
+    rows = np.abs(layer.weights.read()[:, :: -(-outputs // _ROWS)], dtype=np.float64)
+    rows = rows.reshape(*rows.shape[:3], -1)
+    peaks, energies = rows.max(-1), np.einsum("goik,goik->goi", rows, rows)
+    deviation, mean, scale, shift = (
+        np.broadcast_to(part, layer.inputs).reshape(groups, 1, inputs)
+        for part in (*levels.channels(layer.axis, layer.inputs), layer.in_scale, layer.in_shift)
+    )
+    signal = (energies * deviation**2).sum(-1)
+    importance = 1 / (signal + signal.mean())
+
+    def noises(scale: Array, deviation: Array, mean: Array) -> Array:
+        """With one step for all the weights, and with one for each output channel."""
+        from_input = _span(deviation, mean) ** 2 * (energies * scale**2).sum(-1)
+        spans, power = 2 * (peaks * abs(scale)).max(-1), rows.shape[-1] * (deviation**2 + mean**2).sum(-1)
+        return np.array([(importance * (from_input + span**2 * power)).sum() for span in (spans.max(), spans)])
+
+    moved = (np.where(scale == 0, 0, part / scale) for part in (deviation, mean - shift))
+    return _ratio(noises(scale, *moved), noises(np.ones(1), deviation, mean))
+
+
+def output_loss(old: Linear, new: Linear, norm: Norm | None, step: Affine) -> float:
+    """For a layer whose outputs take in `step`, a part of the BatchNorm's map, or some of that part's channels."""
+    scale = np.nan_to_num(abs(new.out_scale / old.out_scale), nan=1)
+    importance = np.ones(1)
+    if norm and step.scale.size > 1:  # channels may have been rearranged on the way, and are known by their scale
+        order = np.argsort(sent := abs(step.scale).ravel())
+        importance = np.interp(scale, sent[order], np.resize(_importance(norm), sent.size)[order])
+    peaks = old.weights.peaks * abs(old.out_scale)
+    return _rescaling_loss((peaks * scale).max() / peaks.max(), scale, importance)
+
+
+def tensor_loss(norm: Norm, step: Affine) -> float:
+    """For a BatchNorm's input, once `step` has been applied to it."""
+    old, new = norm.input_levels, norm.input_levels.then(step)
+    growth = _span(new.scale, new.shift) / _span(old.scale, old.shift)
+    return _rescaling_loss(growth, step.scale.ravel(), _importance(norm))
+
+
+def _importance(norm: Norm) -> Array:
+    """A unit that never fires, or has a gamma of zero, passes on no noise."""
+    return norm.output_levels.scale.ravel() ** 2
+
+
+def _rescaling_loss(growth: float, scale: Array, importance: Array) -> float:
+    """The step grows while each channel is scaled, for one of two like sources of noise: weights and activations."""
+    losses = np.where((scale == 0) | (importance == 0), 0, importance * (growth / scale) ** 2)
+    return _ratio(importance.mean() + losses.mean(), 2 * importance.mean())
+
+
+def _ratio(after: Array, before: Array) -> float:
+    """The worst one. Where there is no signal, nothing is lost."""
+    return float(np.nan_to_num(after / before, nan=1).max())
+
+
+def _span(deviation: Array, mean: Array) -> float:
+    """A quantiser's range always includes zero."""
+    reach = _REACH * abs(deviation)
+    return np.float64(np.max(mean + reach, initial=0) - np.min(mean - reach, initial=0))
