@@ -54,6 +54,13 @@ class Analysis:
         """A few whole numbers, some of which may be open sizes."""
         return self._constants.sizes(value)
 
+    def branch_taken(self, node: ir.Node) -> ir.Graph | None:
+        """The subgraph that an If always runs, if its condition is constant."""
+        if (condition := self.constant(operand(node, 0))) is None or condition.size != 1:
+            return None
+        body = attribute(node, "then_branch" if condition.item() else "else_branch")
+        return body if isinstance(body, ir.Graph) and len(body.outputs) == len(node.outputs) else None
+
     def concat_bounds(self, node: ir.Node) -> tuple[int, ...] | None:
         """Where each input of a Concat starts, and where the last ends. Kept, as a wide one is asked for each input."""
         if node not in self._concat_bounds:
@@ -129,6 +136,7 @@ class Analysis:
         if op(node) == BATCHNORM and node not in self.invalid and inputs and inputs[0]:
             outputs[0] = inputs[0]
         if op(node) == "If" and all(len(graph.outputs) == len(outputs) for graph in inner):
+            inner = inner if (taken := self.branch_taken(node)) is None else [taken]
             outputs = [common([self.info(graph.outputs[index]) for graph in inner]) for index in range(len(outputs))]
         # The file's notes go stale when an input is opened up, so they count only where nothing else could.
         is_opaque = (not op(node) or op(node) in ("Loop", "Scan")) and all(

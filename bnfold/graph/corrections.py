@@ -12,6 +12,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Dim, Open, Shape, product, ratio, unknown
 from bnfold.graph.nodes import attribute, operand
+from bnfold.graph.ops.resize import crops, scales_index
 from bnfold.graph.ops.slices import cuts
 
 
@@ -67,10 +68,10 @@ def _resize(q: Question) -> Shape | None:
     if shape is None:
         return None
     axes, sizes = attribute(node, "axes") or range(len(shape)), q.data[3]
-    scales = attribute(node, "scales", q.data[1 if len(node.inputs) == 2 else 2])
+    scales = attribute(node, "scales", q.data[scales_index(node)])
     if sizes is not None and sizes.size and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
         return _changed(shape, dict(zip(axes, sizes.ravel().tolist(), strict=True)))
-    if scales is None or not np.size(scales) or "crop" in attribute(node, "coordinate_transformation_mode", ""):
+    if scales is None or not np.size(scales) or crops(node):
         return _opened(shape, axes)
     pairs = zip(axes, np.ravel(scales).tolist(), strict=True)
     return _changed(shape, {axis: _scaled(shape[axis], scale) for axis, scale in pairs})
@@ -94,6 +95,13 @@ def _slice(q: Question) -> Shape | None:
     return _changed(q.shape, {axis: cut.length(q.shape[axis]) for axis, cut in cuts(q.node, bounds).items()})
 
 
+def _transpose(q: Question) -> Shape | None:
+    order = attribute(q.node, "perm")
+    if order is not None and sorted(order) != list(range(len(order if q.shape is None else q.shape))):
+        raise ValueError("perm does not name each axis once")
+    return q.inferred
+
+
 def _pool(q: Question) -> Shape | None:
     """onnx counts a last window that starts in the padding, and runtimes each pad a dilated window in their own way."""
     node = q.node
@@ -112,6 +120,7 @@ CORRECTIONS: dict[str, Callable[[Question], Shape | None]] = {
     "ConstantOfShape": _filled,
     "Expand": _expand,
     "Slice": _slice,
+    "Transpose": _transpose,
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
 }

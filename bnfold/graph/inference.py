@@ -10,6 +10,7 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Dim, Open, Shape, unknown
 from bnfold.graph.corrections import CORRECTIONS, Question
 from bnfold.graph.operators import Operator
+from bnfold.graph.ops.layouts import RECURRENT
 from bnfold.graph.shapes import Info
 
 # With open sizes numbered in order of appearance, a network's repeated blocks all ask the same question.
@@ -44,6 +45,8 @@ def infer(opset: int, node: ir.Node, inputs: Sequence[Info | None], data: Sequen
         except (IndexError, ValueError) as error:  # onnx checks settings only where it knows them all
             raise Invalid(f"its settings do not suit its input: {error}") from None
         outputs = [Info(info.dtype, shape) for info in outputs]
+    if node.op_type in RECURRENT and inputs[0]:  # their first output may be left out
+        outputs[0] = outputs[0]._replace(dtype=inputs[0].dtype)
     return outputs
 
 

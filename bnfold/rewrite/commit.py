@@ -82,7 +82,8 @@ class _Writer:
         if parameters:
             precision = self._model.precision(new.like.outputs[0] if new.like else required(node))
             if isinstance(parameters, Linear) and needs_add(self._analysis, node, parameters):
-                parameters, bias = replace(parameters, bias=0 * parameters.bias), precision.rounded(parameters.bias)
+                bias = precision.rounded(parameters.bias).reshape(-1, *[1] * len(parameters.window.axes))
+                parameters = replace(parameters, bias=0 * parameters.bias)
             self._write(node, parameters, precision)
         self._analysis.learn(node)
         return node.outputs[0] if bias is None else self._make(New("Add", [node.outputs[0], ir.Tensor(bias)]), at)

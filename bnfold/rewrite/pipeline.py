@@ -10,25 +10,22 @@ from bnfold.rewrite.passes.fold_maps import FoldMaps
 from bnfold.rewrite.passes.merge import MergeBranches
 from bnfold.rewrite.passes.order import EnlargeLast, PoolFirst
 from bnfold.rewrite.passes.reorder_channels import ReorderChannels
+from bnfold.rewrite.passes.tidy import SHARING, TIDYING
 from bnfold.rewrite.passes.tidy.layout import CancelLayout
-from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
-from bnfold.rewrite.passes.tidy.slices import DropIdleSlices
 
 
 def stages(options: Options) -> list[list[type[Pass]]]:
     """The passes of a stage take turns until none finds anything to do. Then the next stage begins."""
     folding: dict[type[Pass], bool] = {
-        DropIdleSlices: options.tidy,
-        AbsorbPadding: options.tidy,
+        **dict.fromkeys(TIDYING, options.tidy),
         # Merging sees through maps, while a fold might move one into a tensor that the branches share.
         MergeBranches: options.merge,
         ReorderChannels: True,
         FoldMaps: True,
         CancelLayout: True,
+        **dict.fromkeys(SHARING, options.tidy),
     }
     shrinking = folding | dict.fromkeys([RemoveChannels, PoolFirst, EnlargeLast, JoinLayers], options.shrink)
-    finishing: dict[type[Pass], bool] = {
-        SkipConstantFilters: options.shrink,
-    }
+    finishing = shrinking | {SkipConstantFilters: options.shrink}
     converting: dict[type[Pass], bool] = {AsConv: options.as_conv}
     return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, converting)]

@@ -30,10 +30,10 @@ FOLDS = {
     "matmul and add": ("Gemm", lambda g: g.bn(g.Add(g.normal(6), g.MatMul(g.input("batch", 6), g.normal(6, 6))))),
     "weight behind transpose": ("Gemm", lambda g: g.bn(g.MatMul(g.input(2, 6), g.Transpose(g.normal(6, 6))))),
     "weight behind cast": (
-        "Conv",
+        "Cast Conv Mul",
         lambda g: g.bn(g.Conv(g.image(), g.Cast(g.const(g.normal(6, 6, 3, 3), np.float16), to=1))),
     ),
-    "weight of one number": ("Conv", lambda g: g.bn(g.Conv(g.image(), g.Expand(0.5, [6, 6, 3, 3])))),
+    "weight of one number": ("Conv Expand Mul", lambda g: g.bn(g.Conv(g.image(), g.Expand(0.5, [6, 6, 3, 3])))),
     "bias made like the input": (
         "Conv Conv",
         lambda g: g.bn(g.Conv(x := g.conv(g.image()), g.normal(6, 6, 1, 1), g.Expand(g.CastLike(0.0, x), [6]))),
@@ -47,7 +47,7 @@ FOLDS = {
 
 @pytest.mark.parametrize(("remains", "recipe"), FOLDS.values(), ids=FOLDS)
 def test_folds(remains, recipe):
-    assert left(folded(recipe)) == remains
+    assert left(folded(recipe, shrink=False)) == remains
 
 
 def training(g):

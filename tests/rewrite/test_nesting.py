@@ -86,7 +86,7 @@ def test_a_function_that_is_passed_its_weights_is_inlined():
         return y
 
     model = build(recipe)
-    report = bnfold.fold(model)
+    report = bnfold.fold(model, shrink=False)
     assert left(report) == "Conv Conv" and error(model, report.model) < 2e-5
     assert "inlined" in report.notes[0]
 

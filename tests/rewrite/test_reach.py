@@ -66,7 +66,7 @@ FOLDS = {
         lambda g: g.bn(g.DepthToSpace(g.conv(g.image(), outs=24), blocksize=2)),
     ),
     "after a channel shuffle": ("Conv Reshape Reshape Transpose", shuffled),
-    "before a computed view": ("Concat Gather Gemm Reshape Shape Tanh Unsqueeze", viewed_by_batch),
+    "before a computed view": ("Gemm Reshape Tanh", viewed_by_batch),
     "another reader undoes it": ("Conv Conv Tanh", lambda g: [g.Tanh(g.bn(y := g.conv(g.image()))), g.pointwise(y)]),
     "pre-activation": (" ".join(["Add"] * 3 + ["Conv"] * 5 + ["Relu"] * 4), pre_activation),
     "flattened tokens": ("Add MatMul Tanh", tokens),
@@ -88,7 +88,7 @@ FOLDS = {
     "input normalisation": ("Conv", lambda g: g.pointwise(g.Div(g.Sub(g.image(), g.normal(6, 1, 1)), 255.0))),
     "scale before a padded conv": ("Add Conv", lambda g: g.conv(g.Add(g.Mul(g.image(), 1.7), 0.3))),
     "scalars around hard swish": (
-        "Add Clip Conv Conv Div Mul",
+        "Conv Conv HardSwish",
         lambda g: g.pointwise(g.Add(g.Mul(hard_swish(g, g.Add(g.Mul(g.conv(g.image()), 1.2), 0.1)), 0.8), 0.2)),
     ),
 }
@@ -101,7 +101,9 @@ def test_folds(remains, recipe):
 
 STAYS = {
     "Conv 'x' pads its input": lambda g: g.conv(stranded(g), auto_pad="SAME_LOWER", name="x"),
-    "ConvTranspose 'x' adds up more inputs at some positions": lambda g: g.ConvTranspose(stranded(g), g.normal(6, 6, 2, 2), name="x"),
+    "ConvTranspose 'x' adds up more inputs at some positions": lambda g: g.ConvTranspose(
+        stranded(g), g.normal(6, 6, 2, 2), name="x"
+    ),
     "MaxPool 'x' cannot pass a negative": lambda g: g.bn(
         g.MaxPool(g.conv(g.image()), kernel_shape=[2, 2], name="x"), gamma=MIXED
     ),
@@ -163,7 +165,7 @@ FUSED = {
 @pytest.mark.parametrize("block", FUSED.values(), ids=FUSED)
 def test_patterns_that_runtimes_fuse_are_left_as_they_are(block):
     model = build(lambda g: linear(g, block(g, linear(g, g.input("batch", 5, 6)))))
-    assert bnfold.fold(model).model.graph == model.graph
+    assert bnfold.fold(model, tidy=False).model.graph == model.graph
 
 
 def inner_tensors(model):

@@ -16,7 +16,9 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
 from bnfold.graph.ops import quantised
+from bnfold.graph.ops.layouts import RECURRENT
 from bnfold.graph.ops.layouts import output_axis as output_axis
+from bnfold.graph.ops.projections import data_index, is_projection, recurrent_bias
 
 LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
@@ -27,8 +29,8 @@ def read_layer(analysis: Analysis, node: ir.Node) -> Linear:
         stored = quantised.dequantised(analysis, quantiser)
     elif analysis.is_constant(weight):
         stored = analysis.recipe(weight)
-    elif analysis.is_constant(node.inputs[0]):
-        raise Blocked("has its weights on the left, where bnfold does not fold")
+    elif data_index(analysis, node):
+        raise Blocked("has its weights on the left")
     else:
         source = (
             "an input of the graph" if (producer := weight.producer()) is None else f"the result of {producer.op_type}"
@@ -108,7 +110,8 @@ def needs_add(analysis: Analysis, node: ir.Node, layer: Linear) -> bool:
     """A MatMul has no bias. On a matrix it can become a Gemm, and otherwise an Add must follow it."""
     if node.op_type != "MatMul" or not layer.bias.any():
         return False
-    return len(analysis.shape(required(node)) or ()) != 2 or quantised.quantiser_of(node) is not None
+    is_plain = not data_index(analysis, node) and quantised.quantiser_of(node) is None
+    return not is_plain or len(analysis.shape(required(node)) or ()) != 2
 
 
 def write_layer(editor: Editor, node: ir.Node, old: Linear | None, new: Linear, precision: Precision) -> None:
@@ -119,14 +122,16 @@ def write_layer(editor: Editor, node: ir.Node, old: Linear | None, new: Linear, 
         _write_weights(editor, node, new, precision)
     if old is not None and np.array_equal(new.bias, old.bias):
         return
-    if new.bias.any() or operand(node, 2):
+    if op(node) in RECURRENT:
+        editor.set_array(node, 3, recurrent_bias(editor.analysis, node, new), precision)
+    elif new.bias.any() or operand(node, 2):
         node.op_type = "Gemm" if node.op_type == "MatMul" else node.op_type
         node.attributes.pop("beta", None)
         editor.set_array(node, 2, new.bias, precision)
 
 
 def _write_window(editor: Editor, node: ir.Node, layer: Linear) -> None:
-    if not layer.window.axes:
+    if not layer.window.axes or is_projection(editor.analysis, node):
         return
     settings: dict[str, object] = {}
     if layer.window.is_explicit:
@@ -139,14 +144,16 @@ def _write_window(editor: Editor, node: ir.Node, layer: Linear) -> None:
 
 def _write_weights(editor: Editor, node: ir.Node, layer: Linear, precision: Precision) -> None:
     node.attributes.pop("alpha", None)
-    if quantiser := quantised.quantiser_of(node):
-        return quantised.rescale(editor, node, quantiser, layer, precision)
+    if isinstance(layer.weights, quantised.Narrow):
+        return layer.weights.write(editor, node, layer, precision)
     axes = (1, 2) if output_axis(node) else (1, 1)
     groups, rows, *rest = np.broadcast_to(0, layer.weights.shape).swapaxes(*axes).shape
-    shape = (groups * rows, *rest)
+    shape, index = (groups * rows, *rest), 1 - data_index(editor.analysis, node)
+    if is_projection(editor.analysis, node):
+        axes, shape = (1, 1), fixed(editor.analysis.shape(required(node, index))) or ()
 
     def compute() -> ir.TensorProtocol:
         return ir.Tensor(precision.rounded(layer.weights.read(), layer.factor()).swapaxes(*axes).reshape(shape))
 
     tensor = ir.LazyTensor(compute, ir.DataType.from_numpy(precision.dtype), ir.Shape(shape))
-    editor.set_constant(node, 1, tensor, tensor.numpy)
+    editor.set_constant(node, index, tensor, tensor.numpy)

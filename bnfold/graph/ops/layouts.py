@@ -8,10 +8,12 @@ from bnfold.algebra.dims import Dim, unknown
 from bnfold.graph.nodes import attribute, op
 from bnfold.graph.shapes import Info, meet
 
+RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
+
 
 def output_axis(node: ir.Node) -> int:
-    """The axis that runs over output channels. Of the first two, the other runs over input channels."""
-    return 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
+    """The axis that runs over output channels. The other of the matrix's two runs over input channels."""
+    return 0 if node.op_type == "Conv" or node.op_type in RECURRENT or attribute(node, "transB") else 1
 
 
 def demanded(node: ir.Node, weight: Info, info: Info) -> Info:

@@ -1,1 +1,24 @@
 """Removing what exporters and other rewrites leave behind."""
+
+from bnfold.rewrite.passes.tidy.activations import FuseHardGates, LeakUniformly
+from bnfold.rewrite.passes.tidy.constants import FoldConstants
+from bnfold.rewrite.passes.tidy.duplicates import ComputeOnce, ShareWeights
+from bnfold.rewrite.passes.tidy.idle import DropDead, DropIdle, TakeBranch
+from bnfold.rewrite.passes.tidy.layout import CancelLayout, FixTargets
+from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
+from bnfold.rewrite.passes.tidy.transposes import CancelAcross
+
+TIDYING = (
+    DropDead,
+    TakeBranch,
+    DropIdle,
+    FoldConstants,
+    FixTargets,
+    CancelLayout,
+    CancelAcross,
+    AbsorbPadding,
+    FuseHardGates,  # folding would take their constants apart
+    LeakUniformly,
+)
+# These come after folding, as a shared tensor can no longer take a different map for each reader.
+SHARING = (ShareWeights, ComputeOnce)

@@ -1,44 +1,93 @@
-"""Reshapes and transposes that undo each other."""
+"""Reshapes and transposes in a row, and reshapes whose target is computed from open sizes."""
 
+import numpy as np
 import onnx_ir as ir
 
-from bnfold.graph.constants import RESHAPES
-from bnfold.graph.nodes import attribute, op, required, sole_reader
-from bnfold.rewrite.edit import Edit, Pass
+from bnfold.algebra.affine import Array
+from bnfold.algebra.dims import Open, Shape
+from bnfold.graph.nodes import RESHAPES, attribute, op, required, sole_reader
+from bnfold.rewrite.edit import Edit, New
+from bnfold.rewrite.passes.tidy.base import Tidying
 
 _LONGEST_CHAIN = 4
 
 
-class CancelLayout(Pass):
+def order_of(node: ir.Node, rank: int) -> list[int]:
+    """A Transpose's permutation."""
+    return list(attribute(node, "perm") or range(rank)[::-1])
+
+
+def target_for(old: Shape | None, new: Shape | None, may_infer: bool = False) -> Array | None:
+    """A constant with which Reshape makes one shape of another: 0 copies a size, and -1 infers one.
+
+    The two together fail on an empty tensor, so they are used only if `may_infer` says that the original would too.
+    """
+    if new is None or 0 in new:
+        return None
+    copied = {axis for axis, dim in enumerate(old or ()) if new[axis : axis + 1] == (dim,)}
+    target = [(0 if axis in copied else -1) if isinstance(dim, Open) else dim for axis, dim in enumerate(new)]
+    is_sound = target.count(-1) <= 1 and (may_infer or not {0, -1} <= set(target))
+    return np.array(target, np.int64) if is_sound else None
+
+
+class FixTargets(Tidying):
+    name = "fixing the target of"
+    op_types = frozenset({"Reshape"})
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        sizes = self.analysis.sizes(required(node, 1))
+        if sizes is None or self.analysis.is_constant(node.inputs[1]):
+            return None
+        old, new = map(self.analysis.shape, (required(node), node.outputs[0]))
+        if (target := target_for(old, new, may_infer=-1 in sizes)) is None:
+            return None
+        return Edit(inputs={(node, 1): target}, attributes={node: {"allowzero": None}})
+
+
+class CancelLayout(Tidying):
+    """Without tidying, it clears up only after other rewrites."""
+
     name = "cancelling"
     op_types = RESHAPES | {"Transpose"}
 
     def plan(self, node: ir.Node) -> Edit | None:
         if not (self.options.tidy or node in self.model.rewired):
             return None
-        return self._transposes(node) if op(node) == "Transpose" else self._reshapes(node)
+        return (self._transposes(node) if op(node) == "Transpose" else None) or self._reshapes(node)
 
-    def _earlier(self, node: ir.Node, kinds: frozenset[str]) -> ir.Node | None:
-        earlier = required(node).producer()
-        return earlier if earlier is not None and op(earlier) in kinds and self.model.is_editable(earlier) else None
+    def _only_reshapes(self, node: ir.Node) -> bool:
+        """A Transpose that moves only axes of length 1 does too."""
+        if op(node) != "Transpose" or (shape := self.analysis.shape(required(node))) is None:
+            return op(node) in RESHAPES
+        moved = [axis for axis in order_of(node, len(shape)) if shape[axis] != 1]
+        return moved == sorted(moved)
 
     def _reshapes(self, node: ir.Node) -> Edit | None:
-        shape, first = self.analysis.shape(node.outputs[0]), node
-        for _ in range(_LONGEST_CHAIN):
-            if shape is None or (earlier := self._earlier(first, RESHAPES)) is None:
+        result, source, shorter = node.outputs[0], required(node), None
+        shape, is_private = self.analysis.shape(result), self.options.tidy
+        for _ in range(_LONGEST_CHAIN if shape is not None and self._only_reshapes(node) else 0):
+            if not (earlier := self.earlier(source, *self.op_types)) or not self._only_reshapes(earlier):
                 break
-            if self.analysis.shape(source := required(first := earlier)) == shape:
-                return Edit(replacements={node.outputs[0]: source}, counts={"nodes_tidied": 1})
-        return None
+            is_private, source = is_private and sole_reader(source) is not None, required(earlier)
+            if self.analysis.shape(source) == shape:
+                return self.bypass(node, source)
+            if is_private and (target := target_for(self.analysis.shape(source), shape)) is not None:
+                shorter = Edit(replacements={result: New("Reshape", [source, target], {"allowzero": None}, like=node)})
+        return shorter
 
     def _transposes(self, node: ir.Node) -> Edit | None:
-        first = self._earlier(node, frozenset({"Transpose"}))
-        if first is None or (shape := self.analysis.shape(source := required(first))) is None:
+        if (shape := self.analysis.shape(source := required(node))) is None:
             return None
-        axes = range(len(shape))
-        inner, outer = (attribute(each, "perm") or axes[::-1] for each in (first, node))
-        if (order := [inner[axis] for axis in outer]) == list(axes):
-            return Edit(replacements={node.outputs[0]: source}, counts={"nodes_tidied": 1})
-        if sole_reader(first.outputs[0]):
-            return Edit(inputs={(node, 0): source}, attributes={node: {"perm": order}}, counts={"nodes_tidied": 1})
-        return None
+        order = order_of(node, len(shape))
+        if order == sorted(order):
+            return self.bypass(node, source)
+        if not (first := self.earlier(source, "Transpose")):
+            return None
+        order = [order_of(first, len(shape))[axis] for axis in order]
+        if order == sorted(order):
+            return self.bypass(node, required(first))
+        return (
+            Edit(inputs={(node, 0): required(first)}, attributes={node: {"perm": order}})
+            if sole_reader(source)
+            else None
+        )

@@ -9,10 +9,11 @@ from bnfold.algebra.window import Window
 from bnfold.graph.nodes import op, required
 from bnfold.graph.ops.layers import read_pool
 from bnfold.graph.ops.pad import padding_of
-from bnfold.rewrite.edit import Edit, Pass
+from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.passes.tidy.base import Tidying
 
 
-class AbsorbPadding(Pass):
+class AbsorbPadding(Tidying):
     name = "absorbing"
     op_types = frozenset({"Pad"})
 
@@ -23,7 +24,7 @@ class AbsorbPadding(Pass):
         before, after, fill = padding_of(self.analysis, node)
         if fill != 0 or any(before[:2] + after[:2]) or min(before + after) < 0:
             return None
-        edit = Edit(inputs=dict.fromkeys(uses, required(node)), counts={"nodes_tidied": 1})
+        edit = Edit(inputs=dict.fromkeys(uses, required(node)))
         for reader, _ in uses:
             window = self._window(reader).padded(before[2:], after[2:])
             if op(reader) == "Conv":

@@ -5,6 +5,7 @@ import numpy as np
 from bnfold.algebra.affine import Affine, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.graph.nodes import attribute, has_other_results, operand, required
+from bnfold.graph.ops.resize import crops, scales_of
 from bnfold.rewrite.passes.fold_maps.rules.base import Maps, Moves, Site, no_shift, not_along, not_negative, rule, unary
 
 RECTIFIERS = ("Relu", "LeakyRelu", "PRelu")
@@ -49,16 +50,13 @@ def reduce(site: Site, step: Affine) -> Affine:
 
 @unary("Resize", "Upsample")
 def resize(site: Site, step: Affine) -> Affine:
-    node = site.node
-    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+    if crops(site.node):
         raise Blocked("fills in a constant")
-    old, new = site.input_shape, site.shape(node.outputs[0])
-    resized = [site.axis(axis) for axis in range(site.rank) if old[axis] != new[axis]]
+    old, new = site.input_shape, site.shape(site.node.outputs[0])
+    resized = [axis for axis in range(site.rank) if old[axis] != new[axis]]
     # A scale slightly above 1 keeps an axis's length, and still moves its samples.
-    scales = site.model.analysis.constant(operand(node, 1 if len(node.inputs) == 2 else 2))
-    scales = np.ravel(attribute(node, "scales", ()) if scales is None else scales)
-    scaled = zip(attribute(node, "axes") or range(site.rank), scales, strict=False)
-    return not_along(step, resized + [site.axis(axis) for axis, scale in scaled if scale != 1])
+    resized += [axis for axis, scale in scales_of(site.node, site.model.analysis.constant).items() if scale != 1]
+    return not_along(step, list(map(site.axis, resized)))
 
 
 @unary(*RECTIFIERS)

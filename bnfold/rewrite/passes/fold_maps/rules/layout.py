@@ -8,8 +8,7 @@ import numpy as np
 from bnfold.algebra.affine import Affine, Array, joined
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.dims import fixed
-from bnfold.graph.nodes import attribute, required
-from bnfold.graph.operators import RESHAPES
+from bnfold.graph.nodes import RESHAPES, attribute, required
 from bnfold.graph.ops.maps import SIGNS
 from bnfold.graph.ops.pad import padding_of
 from bnfold.graph.ops.slices import cuts
@@ -50,11 +49,14 @@ def reshape(site: Site, step: Affine) -> Affine:
 def depth_to_space(site: Site, step: Affine) -> Affine:
     block = attribute(site.node, "blocksize") ** 2
     interleaved = attribute(site.node, "mode", "DCR") == "DCR"
-    if not (sizes := not_along(step, [-4, -2, -1]).sizes):
+    to_space = site.forward == (site.node.op_type == "DepthToSpace")
+    if not (length := not_along(step, [-2, -1]).sizes.get(-3)):
         return step
-    channels = np.arange(sizes[-3] // block if site.forward else sizes[-3])
+    if to_space and length % block:
+        raise Blocked("has channels that do not divide into its blocks")
+    channels = np.arange(length // block if to_space else length)
     source = np.tile(channels, block) if interleaved else channels.repeat(block)
-    if not site.forward:
+    if not to_space:
         return step.take(source, -3, 4)
     moved = step.take(channels if interleaved else channels * block, -3, 4)
     if not moved.take(source, -3, 4).undoing(step).is_identity:

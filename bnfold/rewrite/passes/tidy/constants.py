@@ -1,0 +1,90 @@
+"""Stores what a graph computes from constants, unless that takes more room than computing it."""
+
+import math
+from functools import cached_property
+
+import onnx_ir as ir
+
+from bnfold.algebra.dims import fixed
+from bnfold.graph.nodes import op
+from bnfold.graph.storage import full_bytes
+from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
+
+_NODE_BYTES = 64  # about what a node takes in a file
+
+
+class FoldConstants(Tidying):
+    """An edit replaces the last node of a computation, and so removes all of it."""
+
+    name = "computing"
+    op_types = AnyType()
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        if not (results := self._results.get(node)) or not all(map(self._saves_room, results)):
+            return None
+        readers = [reader for value in results for reader in value.consumers()]
+        return Edit(replacements={value: self._tensor(value) for value in results}, destinations=readers)
+
+    def _tensor(self, value: ir.Value) -> ir.TensorProtocol:
+        read, (dtype, shape) = self.analysis.recipe(value), self.analysis.info(value)
+        if not self._is_large(value):
+            return ir.Tensor(read())
+        return ir.LazyTensor(lambda: ir.Tensor(read()), dtype, ir.Shape(fixed(shape) or ()))
+
+    @cached_property
+    def _packed(self) -> dict[ir.Node, float]:
+        """The nodes that could go, in order, each with the bytes of the file from which its results follow."""
+        packed: dict[ir.Node, float] = {}
+        origins, is_constant = self.model.origins, self.analysis.is_constant
+        nodes = (n for n in origins if n.graph is not None and n.op_type != "Constant" and n.outputs)
+        for node in sorted((n for n in nodes if is_constant(n.outputs[0])), key=origins.__getitem__):
+            inputs = {value for value in node.inputs if value and is_constant(value)}
+            computed = {value: p for value in inputs if (p := value.producer()) and op(p) != "Constant"}
+            names_output = op(node) == "Identity" and node.outputs[0].is_graph_output()
+            if self.model.is_editable(node) and all(p in packed for p in computed.values()) and not names_output:
+                sizes = (min(self._bytes(v), packed[computed[v]] if v in computed else math.inf) for v in inputs)
+                packed[node] = _NODE_BYTES + sum(sizes)
+        return packed
+
+    @cached_property
+    def _results(self) -> dict[ir.Node, list[ir.Value]]:
+        """The nodes that are to go, each with the results that have to be stored."""
+        results: dict[ir.Node, list[ir.Value]] = {}
+        for node, packed in reversed(self._packed.items()):
+            needed = [value for value in node.outputs if self._outlasts(value, results)]
+            if sum(map(self._bytes, needed)) <= packed:
+                results[node] = needed
+        return results
+
+    def _outlasts(self, value: ir.Value, going: dict[ir.Node, list[ir.Value]]) -> bool:
+        """Whether a tensor may still be read once these nodes have gone. Those with large results might stay."""
+        return value.is_graph_output() or any(
+            reader not in going or (not self._is_large(value) and self._is_large(reader.outputs[0]))
+            for reader in value.consumers()
+        )
+
+    @cached_property
+    def _verdicts(self) -> dict[ir.Value, bool]:
+        return {}
+
+    def _saves_room(self, start: ir.Value) -> bool:
+        """Large tensors that are computed from the same weights are judged together, as those go only if all do."""
+        if self._is_large(start) and start not in self._verdicts:
+            group, seen, growth = [start], {start}, 0.0
+            for value in group:
+                is_computed = value.producer() in self._results
+                growth += self._bytes(value) * (self._outlasts(value, self._results) - (not is_computed))
+                growth -= _NODE_BYTES * is_computed
+                for node in (n for n in (value.producer(), *value.consumers()) if n and n in self._results):
+                    linked = {v for v in (*node.inputs, *node.outputs) if v and self.analysis.is_constant(v)} - seen
+                    seen |= linked
+                    group += filter(self._is_large, linked)
+            self._verdicts.update(dict.fromkeys(group, growth <= 0))
+        return self._verdicts.get(start, True)
+
+    def _is_large(self, value: ir.Value) -> bool:
+        return self._bytes(value) > _NODE_BYTES
+
+    def _bytes(self, value: ir.Value) -> float:
+        return full_bytes(self.analysis, value)

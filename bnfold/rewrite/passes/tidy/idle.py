@@ -1,0 +1,80 @@
+"""Nodes that hand on their input as it is, those whose results nothing needs, and branches never taken."""
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.graph.nodes import RESHAPES, attribute, has_other_results, is_needed, op, operand, required
+from bnfold.graph.ops.pad import padding_of
+from bnfold.graph.ops.resize import is_shifted, scales_of
+from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
+
+_JOINS = frozenset({"Concat", "Max", "Mean", "Min", "Sum"})
+_RESIZING = RESHAPES | {"Expand", "Split", "Tile"}  # idle whenever the shape stays
+_POOLS = frozenset({"AveragePool", "MaxPool"})
+_WIDER = {
+    ir.DataType.FLOAT16: (ir.DataType.FLOAT, ir.DataType.DOUBLE),
+    ir.DataType.FLOAT: (ir.DataType.DOUBLE,),
+    ir.DataType.INT32: (ir.DataType.INT64,),
+}
+
+
+class DropIdle(Tidying):
+    name = "removing"
+    op_types = _JOINS | _RESIZING | _POOLS | {"Cast", "CastLike", "Dropout", "Identity", "Pad", "Resize", "Slice"}
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        if has_other_results(node):
+            return None
+        if op(node) in ("Cast", "CastLike"):
+            return self._cast(node)
+        return self.bypass(node, required(node)) if self._is_idle(node) else None
+
+    def _is_idle(self, node: ir.Node) -> bool:
+        if op(node) in ("Identity", "Dropout"):
+            return self.model.map_of(node) is not None
+        if op(node) in _JOINS:
+            return len(node.inputs) == 1
+        shape = self.analysis.shape(required(node))
+        if op(node) == "Pad":
+            padding = padding_of(self.analysis, node)
+            return not any(padding.before + padding.after)
+        if op(node) in _POOLS:
+            sizes = {*attribute(node, "kernel_shape"), *attribute(node, "strides", ())}
+            return sizes == {1} and not any(attribute(node, "pads", ()))
+        if op(node) == "Resize" and (
+            is_shifted(node) or any(s != 1 for s in scales_of(node, self.analysis.constant).values())
+        ):
+            return False
+        if op(node) == "Slice" and (steps := operand(node, 4)) and np.any(self.analysis.constant(steps) != 1):
+            return False
+        return shape is not None and shape == self.analysis.shape(node.outputs[0])
+
+    def _cast(self, node: ir.Node) -> Edit | None:
+        """To the type that a tensor has, or back from a wider one."""
+        source = required(node)
+        given, wanted = (self.analysis.info(value).dtype for value in (source, node.outputs[0]))
+        if wanted and given == wanted:
+            return self.bypass(node, source)
+        if not (first := self.earlier(source, "Cast")) or self.analysis.info(required(first)).dtype != wanted:
+            return None
+        return self.bypass(node, required(first)) if given in _WIDER.get(wanted, ()) else None
+
+
+class DropDead(Tidying):
+    name = "removing the unused"
+    op_types = AnyType()
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        is_dead = not any(map(is_needed, node.outputs)) and not self.holds_kept(node)
+        return Edit(unread=node.outputs[:1]) if is_dead and node.outputs else None
+
+
+class TakeBranch(Tidying):
+    name = "taking the only branch of"
+    op_types = frozenset({"If"})
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        if (body := self.analysis.branch_taken(node)) is None or self.holds_kept(node):
+            return None
+        return Edit(inlined={node: body}, replacements=dict(zip(node.outputs, body.outputs, strict=True)))
