@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from graphs import Builder
-from onnx import TensorProto
+from graphs import BN, Builder
+from onnx import TensorProto, numpy_helper
 
 
 class Tensor(NamedTuple):
@@ -266,3 +266,28 @@ def _without(dims, axis):
 
 def random_model(seed):
     return Grower(seed).grow(4 + seed % 16)
+
+
+def model_with_dead_channels(seed):
+    """Starts and ends with layers, so that nothing else pins the channels, and has slices of its weights zeroed."""
+    grower = Grower(seed)
+    g, rng = grower.g, grower.rng
+
+    def layer(x):
+        name, dims = (x.rank > 2 and grower.add_conv(x)) or grower.add_dense(x)
+        return Tensor(name, tuple(map(int, dims)))
+
+    grower.pool = [layer(grower.pool[0]) for _ in range(2)]
+    model = grower.grow(3 + seed % 8)
+    dims = dict(grower.pool)
+    model = g.model([layer(Tensor(y.name, dims[y.name])).name if y.name in dims else y.name for y in model.graph.output])
+    divisors = {node.input[1] for node in g.nodes if node.op_type == "Div"}
+    variances = {node.input[4] for node in g.nodes if node.op_type == BN}
+    for tensor in model.graph.initializer:
+        array = numpy_helper.to_array(tensor).copy()
+        is_scales = any(tensor.name in node.input for node in g.nodes if node.op_type == "Resize")
+        if array.dtype == np.float32 and array.ndim and not is_scales and tensor.name not in divisors | variances:
+            rows = array.swapaxes(0, rng.integers(min(array.ndim, 2)))
+            rows[np.resize(rng.permutation([True, False, rng.random() < 0.5, False]), len(rows))] *= grower.pick([0, 0, 1e-25, 1])
+            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    return model
