@@ -1,19 +1,20 @@
 # Each target makes its own virtual environment, with the extra of the same name.
 PYTHON ?= python3
 DEMO := build/demo
+MODELS := $(addprefix $(DEMO)/,simple branched slim)
 
 .PHONY: demo test lint benchmark
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python models/train.py $(DEMO)
-	@set -e; for model in $(DEMO)/simple $(DEMO)/branched; do \
+	@set -e; for model in $(MODELS); do \
 	  for command in "export $$model.pt" "fold $$model.onnx" \
 	      "verify $$model.onnx $$model.folded.onnx" "bench $$model.onnx $$model.folded.onnx"; do \
 	    printf '\n$$ bnfold %s\n' "$$command"; .venv-demo/bin/bnfold $$command; \
 	  done; \
 	done; echo
-	.venv-demo/bin/python models/accuracy.py $(foreach name,simple branched,$(DEMO)/$(name).onnx $(DEMO)/$(name).folded.onnx)
+	.venv-demo/bin/python models/accuracy.py $(foreach model,$(MODELS),$(model).onnx $(model).folded.onnx)
 
 test: .venv-test/installed
 	.venv-test/bin/pytest -n auto --maxprocesses 4 -q
@@ -25,7 +26,7 @@ lint: .venv-test/installed
 
 benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks --chart build/benchmark.png
-	.venv-benchmark/bin/python -m benchmarks.scale
+	for name in commands scale quantising recalibration; do .venv-benchmark/bin/python -m benchmarks.$$name || exit; done
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-$*

@@ -2,22 +2,22 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnx
 
+import bnfold
 from benchmarks import zoo
-from benchmarks.results import Model, Result, draw_chart, print_model, print_summary
+from benchmarks.chart import draw_chart
+from benchmarks.counts import count
+from benchmarks.results import Model, Result, print_model, print_summary
 from benchmarks.runtimes import RUNTIMES, compare
 from benchmarks.tools import TOOLS
 from benchmarks.usage import Usage, usage_of
 
 _REPEATS = {"bnfold": 2, "bnfold --no-verify": 2, "onnxslim": 2}  # the tools whose times are compared
-
-
-def _count_batchnorms(path: Path) -> int:
-    return sum(node.op_type == "BatchNormalization" for node in onnx.load(path).graph.node)
 
 
 def _fastest(tool: str, target: Path, *command: object) -> Usage:
@@ -28,25 +28,31 @@ def _fastest(tool: str, target: Path, *command: object) -> Usage:
     return min(usages)
 
 
-def _run_tool(tool: str, source: Path, target: Path) -> Result | None:
+def _run_tool(tool: str, source: Path, target: Path, shape: tuple[int, ...]) -> Result | None:
     call = process = _fastest(tool, target, "benchmarks.tools", tool, source, target)
     if tool.startswith("bnfold"):
         process = _fastest(tool, target, "bnfold", "fold", source, "-o", target, *tool.split()[1:])
     if failure := next((usage for usage in (call, process) if usage.status), None):
         print(f"{tool} fails on {source.stem}: {failure.last_line}", file=sys.stderr)
         return None
-    return Result(_count_batchnorms(target), float(call.last_line), process.seconds, process.mebibytes)
+    costs = {"call_seconds": float(call.last_line), "process_seconds": process.seconds, "mebibytes": process.mebibytes}
+    return replace(count(target, shape), **costs)
 
 
 def measure(source: Path, scratch: Path) -> Model:
+    declared = (dim.dim_value for dim in onnx.load(source).graph.input[0].type.tensor_type.shape.dim)
+    shape = zoo.SHIPPED[source.stem][1] if source.stem in zoo.SHIPPED else tuple(declared)
     paths = {tool: scratch / f"{number}.onnx" for number, tool in enumerate(TOOLS)}
-    results = {tool: result for tool, path in paths.items() if (result := _run_tool(tool, source, path))}
+    results = {tool: result for tool, path in paths.items() if (result := _run_tool(tool, source, path, shape))}
     if (path := source.with_suffix(".timm.onnx")).exists():
-        paths["timm"], results["timm"] = path, Result(_count_batchnorms(path))
-    model = Model(source.stem, _count_batchnorms(source), results)
+        paths["timm"], results["timm"] = path, count(path, shape)
+    if source.stem in zoo.SHIPPED:  # these are from before the HardSwish operator
+        paths[tool := "bnfold --opset 14"] = bnfold.fold(source, scratch / "14.onnx", opset=14).output
+        results[tool] = count(paths[tool], shape)
+    model = Model(source.stem, count(source, shape), results)
     timed = [tool for tool in results if tool != "bnfold --no-verify"]  # it writes the same file
     for runtime in RUNTIMES:
-        model.milliseconds[runtime], speedups, errors = compare(runtime, source, [paths[tool] for tool in timed])
+        model.milliseconds[runtime], speedups, errors = compare(runtime, shape, source, [paths[tool] for tool in timed])
         for tool, speedup, error in zip(timed, speedups, errors, strict=True):
             results[tool].speedup[runtime], results[tool].error[runtime] = speedup, error
     return model
@@ -56,7 +62,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", default=zoo.NAMES, help="models of the zoo, or any of timm's")
     parser.add_argument("--zoo", type=Path, default=Path("build/zoo"), help="where the exported models are kept")
-    parser.add_argument("--chart", type=Path, help="draw the speed-ups into this file")
+    parser.add_argument("--chart", type=Path, help="draw the results into this file")
     arguments = parser.parse_args()
     sources = [zoo.build(name, arguments.zoo) for name in arguments.names]
     models = []

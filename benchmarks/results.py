@@ -1,18 +1,16 @@
-"""The benchmark's results, as tables and as a chart."""
+"""The benchmark's results, and their tables."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import nan
-from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks.runtimes import RUNTIMES
 from benchmarks.tools import PEERS, TOOLS
 from benchmarks.usage import print_table
-from benchmarks.zoo import BRANCHED
+from benchmarks.zoo import GROUPS
 
 
 @dataclass
@@ -20,6 +18,8 @@ class Result:
     """What one tool made of one model. Speed-ups and errors go by runtime."""
 
     batchnorms: int
+    nodes: int
+    multiplications: int
     call_seconds: float = nan
     process_seconds: float = nan
     mebibytes: float = nan
@@ -30,93 +30,113 @@ class Result:
 @dataclass
 class Model:
     name: str
-    batchnorms: int
+    original: Result
     results: dict[str, Result]
     milliseconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def group(self) -> str:
+        return next((group for group, names in GROUPS.items() if self.name in names), "other")
 
     def peers(self) -> list[Result]:
         return [result for tool, result in self.results.items() if tool in PEERS]
 
-    def speedups(self, runtime: str) -> tuple[float, float, float]:
-        """Of bnfold, of the best peer, and of timm if it applies."""
-        ours, timm = (
-            self.results[tool].speedup[runtime] if tool in self.results else nan for tool in ("bnfold", "timm")
+    def counts(self, what: str) -> tuple[int, int, int]:
+        """In the original, in bnfold's result, and in the best peer's."""
+        original, ours, *peers = (
+            getattr(each, what) for each in (self.original, self.results["bnfold"], *self.peers())
         )
-        return ours, max(peer.speedup[runtime] for peer in self.peers()), timm
+        return original, ours, min(peers)
+
+    def speedups(self, runtime: str) -> tuple[float, float]:
+        """Of bnfold, and of the best peer."""
+        return self.results["bnfold"].speedup[runtime], max(peer.speedup[runtime] for peer in self.peers())
+
+
+def grouped(models: list[Model]) -> dict[str, list[Model]]:
+    return {model.group: [other for other in models if other.group == model.group] for model in models}
 
 
 def _cells(form: str, values: Iterable[float]) -> list[str]:
     return ["" if np.isnan(value) else format(value, form) for value in values]
 
 
+def _pair(form: str, values: Iterable[float]) -> str:
+    return " / ".join(_cells(form, values))
+
+
 def print_model(model: Model) -> None:
     latencies = ", ".join(f"{runtime} {value:.3g} ms" for runtime, value in model.milliseconds.items())
-    print(f"{model.name}: {model.batchnorms} BatchNorms; {latencies}\n")
+    print(f"{model.name}: {latencies}\n")
+    counts = ["BatchNorms", "nodes", "multiplications"]
     print_table(
-        ["tool", "BatchNorms", "error", *(f"speed-up {runtime}" for runtime in RUNTIMES), "call s", "process s", "MiB"],
+        ["tool", *counts, "error", *(f"speed-up {runtime}" for runtime in RUNTIMES), "call s", "process s", "MiB"],
         (
             [
                 tool,
                 result.batchnorms,
+                result.nodes,
+                result.multiplications,
                 *_cells(".0e", [result.error.get("off", nan)]),
                 *_cells(".2f", (result.speedup.get(runtime, nan) for runtime in RUNTIMES)),
                 *_cells(".3f", [result.call_seconds, result.process_seconds]),
                 *_cells(".0f", [result.mebibytes]),
             ]
-            for tool, result in model.results.items()
+            for tool, result in {"none": model.original, **model.results}.items()
         ),
     )
 
 
 def print_summary(models: list[Model]) -> None:
-    counts = [[m.batchnorms, m.results["bnfold"].batchnorms, min(p.batchnorms for p in m.peers())] for m in models]
-    errors = [_cells(".0e", (m.results["bnfold"].error[runtime] for runtime in ("off", "OpenVINO"))) for m in models]
-    rows = [[m.name, *count, *error] for m, count, error in zip(models, counts, errors, strict=True)]
-    header = ["model", "BatchNorms", "left by bnfold", "by the best peer", "error in onnxruntime", "in OpenVINO"]
-    print_table(header, [*rows, ["all", *np.sum(counts, axis=0), "", ""]])
-
-    def speed_row(m: Model) -> list[object]:
-        ratios = (" / ".join(filter(None, _cells(".2f", m.speedups(runtime)))) for runtime in RUNTIMES)
-        return [m.name, f"{m.milliseconds['on']:.3g}", *ratios]
-
-    rows = [speed_row(model) for model in models]
-    if branched := [model for model in models if model.name in BRANCHED]:
-        means = (np.exp(np.log([m.speedups(runtime) for m in branched]).mean(axis=0)) for runtime in RUNTIMES)
-        rows.append(["multi-branch, geometric mean", "", *(" / ".join(_cells(".2f", mean)) for mean in means)])
-    print("Speed-ups are bnfold / best peer / timm.\n")
-    print_table(["model", "original ms", "optimiser on", "optimiser off", "OpenVINO"], rows)
-
-    def cost_row(tool: str) -> list[object]:
-        results = [model.results[tool] for model in models if tool in model.results]
-        call, process, memory = map(
-            geometric_mean, zip(*((r.call_seconds, r.process_seconds, r.mebibytes) for r in results), strict=True)
-        )
-        return [tool, f"{call:.3f}", f"{process:.2f}", f"{memory:.0f}"]
-
-    print_table(["tool", "Python call, s", "whole process, s", "peak MiB"], map(cost_row, TOOLS))
+    _print_counts(models)
+    _print_speedups(models)
+    _print_costs(models)
 
 
-def draw_chart(models: list[Model], path: Path) -> None:
-    models = sorted(models, key=lambda model: model.speedups("on")[0])
-    figure = Figure(figsize=(11, 1.2 + 0.3 * len(models)), layout="constrained")
-    speed, left = figure.subplots(1, 2, sharey=True)
-    panels = {
-        speed: ("Speed-up, with onnxruntime's optimiser on", "%.2fx", [m.speedups("on")[:2] for m in models]),
-        left: (
-            "BatchNorms left",
-            "%d",
-            [(m.results["bnfold"].batchnorms, min(p.batchnorms for p in m.peers())) for m in models],
+def _print_counts(models: list[Model]) -> None:
+    def row(name: str, members: list[Model]) -> list[str]:
+        batchnorms, nodes = (np.sum([m.counts(what) for m in members], axis=0) for what in ("batchnorms", "nodes"))
+        work = np.array([m.counts("multiplications") for m in members])
+        share = map(geometric_mean, (work[:, 1:] / work[:, :1]).T)
+        error = max(m.results["bnfold"].error["off"] for m in members)
+        return [
+            name,
+            *(f"{c[0]} to {_pair('d', c[1:])}" for c in (batchnorms, nodes)),
+            _pair(".0%", share),
+            f"{error:.0e}",
+        ]
+
+    rows = []
+    for group, members in grouped(models).items():
+        rows += [*(row(model.name, [model]) for model in members), row(f"**{group}**", members)]
+    print_table(["model", "BatchNorms", "nodes", "multiplications left", "error"], rows)
+
+
+def _print_speedups(models: list[Model]) -> None:
+    def pairs(members: list[Model]) -> list[str]:
+        by_runtime = (zip(*(m.speedups(runtime) for m in members), strict=True) for runtime in RUNTIMES)
+        return [_pair(".2f", map(geometric_mean, columns)) for columns in by_runtime]
+
+    rows = []
+    for group, members in grouped(models).items():
+        rows += [[m.name, f"{m.milliseconds['on']:.3g}", *pairs([m])] for m in members]
+        rows.append([f"**{group}**", "", *pairs(members)])
+    print_table(["model", "original, ms", "optimiser on", "optimiser off", "OpenVINO"], rows)
+    print_table(
+        ["model", "by", "optimiser on", "optimiser off", "OpenVINO"],
+        (
+            [model.name, tool, *_cells(".2f", result.speedup.values())]
+            for model in models
+            for tool, result in model.results.items()
+            if tool not in TOOLS
         ),
-    }
-    rows = np.arange(len(models))
-    for axes, (title, form, values) in panels.items():
-        ours, peers = np.transpose(values)
-        axes.bar_label(axes.barh(rows + 0.2, ours, 0.4, color="tab:blue", label="bnfold"), fmt=form, padding=2, size=7)
-        axes.bar_label(
-            axes.barh(rows - 0.2, peers, 0.4, color="0.75", label="best of five peers"), fmt=form, padding=2, size=7
-        )
-        axes.set(title=title, yticks=rows, yticklabels=[model.name for model in models])
-        axes.margins(x=0.1, y=0.01)
-        axes.spines[["top", "right"]].set_visible(False)
-    speed.legend(loc="lower right", frameon=False)
-    figure.savefig(path, dpi=110)
+    )
+
+
+def _print_costs(models: list[Model]) -> None:
+    def row(tool: str) -> list[str]:
+        results = [model.results[tool] for model in models if tool in model.results]
+        costs = zip(*((r.call_seconds, r.process_seconds, r.mebibytes) for r in results), strict=True)
+        return [tool, *map(format, map(geometric_mean, costs), (".3f", ".2f", ".0f"))]
+
+    print_table(["tool", "Python call, s", "whole process, s", "peak MiB"], map(row, TOOLS))

@@ -11,7 +11,7 @@ import openvino
 
 Run = Callable[[np.ndarray], np.ndarray]
 
-_BLOCKS = 5
+_BLOCKS = 3
 _ROUNDS = 2  # at least, in each block
 _SECONDS_PER_MODEL = 0.1
 
@@ -22,7 +22,8 @@ def _onnxruntime(optimise: bool, path: Path) -> Run:
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"input": x})[0]
+    name = session.get_inputs()[0].name
+    return lambda x: session.run(None, {name: x})[0]
 
 
 def _openvino(path: Path) -> Run:
@@ -34,9 +35,10 @@ def _openvino(path: Path) -> Run:
 RUNTIMES = {"on": partial(_onnxruntime, True), "off": partial(_onnxruntime, False), "OpenVINO": _openvino}
 
 
-def compare(runtime: str, original: Path, others: list[Path]) -> tuple[float, list[float], list[float]]:
+def compare(
+    runtime: str, shape: tuple[int, ...], original: Path, others: list[Path]
+) -> tuple[float, list[float], list[float]]:
     """The original's milliseconds, and each other model's speed-up and relative error."""
-    shape = onnxruntime.InferenceSession(original).get_inputs()[0].shape
     rng = np.random.default_rng(0)
     x = rng.standard_normal(shape, np.float32)
     paths, blocks = [original, *others], []
@@ -46,7 +48,7 @@ def compare(runtime: str, original: Path, others: list[Path]) -> tuple[float, li
         wanted, *results = (runs[index](x) for index in range(len(paths)))
         blocks.append(_time_block(runs, x, rng))
         del runs
-    errors = [float(np.abs(result - wanted).max() / np.abs(wanted).max()) for result in results]
+    errors = [float(np.abs(result - wanted).max() / max(np.abs(wanted).max(), 1e-30)) for result in results]
     speedups = np.median([np.median(block[:, :1] / block[:, 1:], axis=0) for block in blocks], axis=0)
     return 1000 * float(np.median(np.concatenate(blocks)[:, 0])), speedups.tolist(), errors
 

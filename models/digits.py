@@ -25,13 +25,18 @@ def load(size: int = 32) -> tuple[Digits, Digits]:
     return Digits(images[HELD_OUT:], labels[HELD_OUT:]), Digits(images[:HELD_OUT], labels[:HELD_OUT])
 
 
-def train_epoch(network: nn.Module, data: Digits, optimiser: torch.optim.Optimizer, batch_size: int) -> None:
+def train_epoch(
+    network: nn.Module, data: Digits, optimiser: torch.optim.Optimizer, batch_size: int, sparsity: float = 0
+) -> None:
+    """`sparsity` weighs an L1 penalty on the gammas, which drives those of needless channels to zero."""
+    gammas = [layer.weight for layer in network.modules() if sparsity and isinstance(layer, nn.BatchNorm2d)]
     network.train()
     # BatchNorm cannot train on the single sample that a last batch might have.
     order = torch.randperm(len(data.labels))[: len(data.labels) // batch_size * batch_size]
     for rows in order.split(batch_size):
         optimiser.zero_grad()
-        functional.cross_entropy(network(data.images[rows]), data.labels[rows]).backward()
+        loss = functional.cross_entropy(network(data.images[rows]), data.labels[rows])
+        (loss + sparsity * sum(gamma.abs().sum() for gamma in gammas)).backward()
         optimiser.step()
 
 

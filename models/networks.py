@@ -1,6 +1,6 @@
-"""Two small classifiers of 3x32x32 images.
+"""Three small classifiers of 3x32x32 images.
 
-Both consist of PyTorch's and timm's own classes and remember their input shape. So one that is saved whole, with
+All consist of PyTorch's and timm's own classes and remember their input shape. So one that is saved whole, with
 `torch.save(network, "model.pt")`, exports with a bare `bnfold export model.pt` that runs no code from the file.
 """
 
@@ -30,6 +30,16 @@ def BranchedModel() -> nn.Module:
     blocks = [MobileOneBlock(before, after, stride=stride, num_conv_branches=4) for before, after, stride in widths]
     return _classifier(
         blocks=nn.Sequential(*blocks), pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(64, 10)
+    )
+
+
+def SlimModel() -> nn.Module:
+    """A plain network that is wider than its task needs. Training decides which of its channels to keep."""
+    layers: list[nn.Module] = []
+    for before, after, stride in [(3, 32, 2), (32, 64, 2), (64, 64, 1), (64, 128, 2)]:
+        layers += [nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+    return _classifier(
+        blocks=nn.Sequential(*layers), pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(128, 10)
     )
 
 

@@ -278,9 +278,15 @@ def model_with_dead_channels(seed):
         return Tensor(name, tuple(map(int, dims)))
 
     grower.pool = [layer(grower.pool[0]) for _ in range(2)]
-    model = grower.grow(3 + seed % 8)
+    if (x := grower.pool[-1]).rank == 4 and seed % 2:  # a 1x1 layer after a Resize, or before a pool
+        y = Tensor(*(grower.chance(0.5) and grower.add_upsampling(x)) or x)
+        y = Tensor(g.pointwise(y.name, ins=y.dims[0], outs=4), (4, *y.dims[1:]))
+        grower.pool.append(Tensor(*(grower.chance(0.5) and grower.add_pool(y)) or y))
+    model = grower.grow(4 + seed % 8)
     dims = dict(grower.pool)
-    model = g.model([layer(Tensor(y.name, dims[y.name])).name if y.name in dims else y.name for y in model.graph.output])
+    model = g.model(
+        [layer(Tensor(y.name, dims[y.name])).name if y.name in dims else y.name for y in model.graph.output]
+    )
     divisors = {node.input[1] for node in g.nodes if node.op_type == "Div"}
     variances = {node.input[4] for node in g.nodes if node.op_type == BN}
     for tensor in model.graph.initializer:
@@ -288,6 +294,8 @@ def model_with_dead_channels(seed):
         is_scales = any(tensor.name in node.input for node in g.nodes if node.op_type == "Resize")
         if array.dtype == np.float32 and array.ndim and not is_scales and tensor.name not in divisors | variances:
             rows = array.swapaxes(0, rng.integers(min(array.ndim, 2)))
-            rows[np.resize(rng.permutation([True, False, rng.random() < 0.5, False]), len(rows))] *= grower.pick([0, 0, 1e-25, 1])
+            rows[np.resize(rng.permutation([True, False, rng.random() < 0.5, False]), len(rows))] *= grower.pick(
+                [0, 0, 1e-25, 1]
+            )
             tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     return model

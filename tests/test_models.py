@@ -19,12 +19,14 @@ def script(monkeypatch):
 def test_trained_models_export_with_no_flags_and_keep_their_accuracy(tmp_path, script):
     script("train").main(tmp_path)
     _, held_out = script("digits").load()
-    for name in ("simple", "branched"):
+    for name in ("simple", "branched", "slim"):
         checkpoint, plain, folded = (tmp_path / f"{name}{suffix}" for suffix in (".pt", ".onnx", ".folded.onnx"))
         accuracy = script("digits").accuracy(torch.load(checkpoint, weights_only=False), held_out)
         assert accuracy > 0.9
         assert bnfold.export(checkpoint, plain).batchnorms > 0
-        assert bnfold.fold(plain, folded).after.batchnorms == 0
+        report = bnfold.fold(plain, folded)
+        assert report.after.batchnorms == 0
+        assert name != "slim" or report.after.multiplications < report.before.multiplications / 2
         for model in (plain, folded):
             assert script("accuracy").count_correct(model) == (round(360 * accuracy), 360)
 
