@@ -11,14 +11,18 @@ from bnfold.algebra.window import Taps, Window
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import op, operand, required
 from bnfold.graph.ops.layouts import RECURRENT
+from bnfold.graph.ops.quantised import quantiser_of
 from bnfold.graph.storage import is_narrow
 
 
 def data_index(analysis: Analysis, node: ir.Node) -> int:
     """Which of a layer's first two inputs is its data. The other is its weights."""
-    return int(
-        op(node) == "MatMul" and analysis.is_constant(node.inputs[0]) and not analysis.is_constant(node.inputs[1])
-    )
+    is_left = op(node) == "MatMul" and analysis.is_constant(node.inputs[0])
+    return int(is_left and not analysis.is_constant(node.inputs[1]) and quantiser_of(node) is None)
+
+
+def weights_of(analysis: Analysis, node: ir.Node) -> ir.Value:
+    return required(node, 1 - data_index(analysis, node))
 
 
 def is_projection(analysis: Analysis, node: ir.Node) -> bool:
@@ -27,7 +31,7 @@ def is_projection(analysis: Analysis, node: ir.Node) -> bool:
 
 def read_projection(analysis: Analysis, node: ir.Node) -> Linear:
     """A recurrent node's is the part that applies to its input, for all gates and directions at once."""
-    weight = required(node, 1 - data_index(analysis, node))
+    weight = weights_of(analysis, node)
     if not analysis.is_constant(weight):
         raise Blocked("has weights that are not constant", Cause.VARIABLE)
     stored, shape = analysis.recipe(weight), fixed(analysis.shape(weight)) or ()
