@@ -1,6 +1,5 @@
 """What exact BatchNorm statistics cost beside torch's `update_bn`, on a pretrained ResNet-50 that is downloaded."""
 
-import argparse
 import copy
 import time
 from collections.abc import Callable
@@ -14,8 +13,9 @@ from torch.optim.swa_utils import update_bn
 
 import bnfold
 from benchmarks.usage import print_table
+from bnfold.pytorch.recalibration import subset
 
-SIZE, BATCH = 128, 32
+COUNT, SIZE, BATCH = 256, 64, 16
 
 
 def images(count: int) -> Tensor:
@@ -49,17 +49,15 @@ def largest_error(model: nn.Module, data: Tensor) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counts", nargs="*", type=int, default=[256, 1024], help="numbers of images")
     torch.set_num_threads(1)
-    model, rows = timm.create_model("resnet50.a1_in1k", pretrained=True), []
-    for count in parser.parse_args().counts:
-        data = images(count)
-        _, theirs = timed(partial(update_bn, data.split(BATCH), copy.deepcopy(model)))
+    model, data, rows = timm.create_model("resnet50.a1_in1k", pretrained=True), images(COUNT), []
+    _, theirs = timed(partial(update_bn, data.split(BATCH), copy.deepcopy(model)))
+    for budget in (subset.ACTIVATION_BYTES, 2**26):  # a smaller budget stands in for more data, which takes long
+        subset.ACTIVATION_BYTES = budget
         report, ours = timed(partial(bnfold.recalibrate, model, data, batch_size=BATCH))
         error = largest_error(report.model, data)
-        rows.append([count, report.passes, f"{ours:.0f} s", f"{theirs:.0f} s", f"{ours / theirs:.1f}", f"{error:.0e}"])
-    print_table(["images", "passes", "bnfold", "`update_bn`", "ratio", "largest error of a variance"], rows)
+        rows.append([f"{budget >> 20} MiB", report.passes, f"{ours:.0f} s", f"{ours / theirs:.1f}x", f"{error:.0e}"])
+    print_table(["budget", "passes", "CPU time", "over `update_bn`", "largest error of a variance"], rows)
 
 
 if __name__ == "__main__":

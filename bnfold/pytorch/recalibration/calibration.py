@@ -6,7 +6,7 @@ layer's input. It ends the work if every layer has what was measured, so the res
 
 Where the subset is all the data, one of each is enough. Otherwise the next sweep starts from what the pass measured,
 and takes from the subset only how much a layer's input has changed since. A layer with nothing left to change before
-it then gets exactly what was measured, so each round settles at least one more depth, and in practice many.
+it then gets exactly what was measured, so each round settles at least one more depth, and in practice several.
 """
 
 import logging

@@ -35,10 +35,7 @@ class Model:
         shapes = ", ".join(f"{list(tensor.shape)} of {tensor.dtype}" for tensor in batch.values())
         fault = f"the model does not run on a batch {shapes}"
         try:
-            with (
-                blaming(fault, _ADVICE),
-                _BatchNormWatch(self._by_mean, observe),
-            ):
+            with blaming(fault, _ADVICE), _BatchNormWatch(self._by_mean, observe):
                 # A copy, because a model may change its input in place.
                 self._signature.call({name: tensor.to(self.device, copy=True) for name, tensor in batch.items()})
         except _OwnFault as carrier:
