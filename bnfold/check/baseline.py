@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from bnfold.check.inputs import Feeder
+from bnfold.check.inputs import Feeder, Sample
 from bnfold.check.pieces import Program
 from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Runtime, Tensors
 from bnfold.check.tolerance import Tolerances, check_tolerance
@@ -42,7 +42,7 @@ class Baseline:
         analysis: Analysis,
         checking: Checking,
         thorough: bool = False,
-        more_landmarks: Mapping[str, Sequence[float]] | None = None,
+        more_landmarks: Mapping[str, Sequence[float]] = {},
     ) -> None:
         graph = document.model.graph
         self.file, self.runtime = document.file, checking.runtime
@@ -57,11 +57,11 @@ class Baseline:
         return Program(self.file, self.runtime)
 
     @cached_property
-    def accepted_samples(self) -> list[Feeds]:
+    def accepted_samples(self) -> list[Sample]:
         """Raises CouldNotVerify if the original does not load or run."""
         return list(self._feeder.samples(self.runtime.open(self.file), self._thorough))
 
-    def on_samples(self, task: Callable[[list[Feeds]], T]) -> T:
+    def on_samples(self, task: Callable[[list[Sample]], T]) -> T:
         """Do a task with samples that the original accepts. Finding those takes a run of its own, so it can wait."""
         if not self._feeder.is_guessing:
             with suppress(LoadFailed, RunFailed):

@@ -70,7 +70,8 @@ class _Pair:
         self.name, self._role, self._wanted = name, role, wanted
         self._tolerance, self._jumps = tolerances.of(name), tolerances.traits[name].jumps
         self._difference = Difference(wanted, got, is_inner=role == "boundary")
-        self._over = self._difference.errors > self._tolerance
+        self._over = self._difference.errors > self._tolerance * tolerances.channel_leeway
+        self._over[:, 0] = self._difference.errors[:, 0] > self._tolerance
         self._is_final = tolerances.is_binding(name) and self._over[:, 0].any()
         self._means = [
             mean_error(a, b) if over.any() else 0.0 for a, b, over in zip(wanted, got, self._over, strict=True)
@@ -100,7 +101,7 @@ class _Pair:
             column = 0 if by_column[0] else int(by_column.argmax())
             comparison = Comparison(self.name, self._role, float(by_column[column]), self._tolerance)
             return Finding.of(comparison, self._wanted, self._difference.channel(column) if column else None)
-        error = float(errors[:, 0].max())
+        clear = [sample for sample, mean in enumerate(self._means) if mean <= _DROWNED]
+        error = float(errors[clear or slice(None), 0].max())
         comparison = Comparison(self.name, self._role, error, max(error, self._tolerance))
-        clear = [value for value, mean in zip(self._wanted, self._means, strict=True) if mean <= _DROWNED]
-        return Finding.of(comparison, clear, is_excused=error > self._tolerance)
+        return Finding.of(comparison, [self._wanted[sample] for sample in clear], is_excused=error > self._tolerance)

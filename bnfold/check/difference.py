@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ class Difference:
 
     def channel(self, column: int) -> str:
         """A column of `errors` after the first, in words."""
-        return [f"index {index} of axis {axis}" for axis, n in self._axes.items() for index in range(n)][column - 1]
+        places = ((axis, index) for axis, length in self._axes.items() for index in range(length))
+        return "index {1} of axis {0}".format(*next(islice(places, column - 1, None)))
 
     def _sizes(self, array: Array) -> Array:
         return self._maxima(_magnitudes(array)) if array.dtype.kind == "f" else np.ones(1)

@@ -6,8 +6,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.dims import Open, Shape
 from bnfold.check.traits import JUMPS, RANDOM, Traits
-from bnfold.graph.constants import RESHAPES
-from bnfold.graph.nodes import op, operand, required
+from bnfold.graph.nodes import RESHAPES, op, operand, required
 from bnfold.graph.view import ABSORBERS, PRECISION_OF
 
 _CURVES = frozenset({"Clip", "Exp", "HardSigmoid", "Log", "LogSoftmax", "Sigmoid", "Softmax", "Sqrt", "Tanh"})

@@ -8,19 +8,24 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold import limits
-from bnfold.algebra.affine import Array
 from bnfold.check import sizes
 from bnfold.check.cases import Case, cases
+from bnfold.check.draws import INTEGER_RANGES, Source
 from bnfold.check.runtime import Feeds, RunFailed, Session
 from bnfold.check.user_inputs import ArraysLike, Input, ShapesLike, Unnamed, batches_for, bind, by_name, parse_shapes
-from bnfold.check.values import PIXELS, UNIT, Normal, Range, implied_range, landmarks, table_length
+from bnfold.check.values import PIXELS
 from bnfold.errors import BadInput, CouldNotVerify
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
 
 _BATCH = Unnamed("", 0)
-_INTEGER_RANGES = (range(10), range(2), range(1, 2), range(1))  # indices must stay within tables of unknown size
 _NAMELESS = ("", "?", "none", "-1", "0")
+
+
+@dataclass(frozen=True)
+class Sample:
+    feeds: Feeds
+    is_extreme: bool  # its floats may be far larger than any that the model is made for
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Feeder:
         shapes: ShapesLike,
         arrays: ArraysLike,
         seed: int,
-        more_landmarks: Mapping[str, Sequence[float]] | None = None,
+        more_landmarks: Mapping[str, Sequence[float]] = {},
     ) -> None:
         if seed < 0:
             raise BadInput("the seed must not be negative")
@@ -55,53 +60,47 @@ class Feeder:
         for name, (first, *_) in self._given.items():
             inputs[name] = bind(name, inputs[name], first.shape, self._sizes)
         self._random = {name: _with_rank(name, spec) for name, spec in inputs.items() if name not in self._given}
-        self._tables = {name: table_length(values[name], analysis) for name in self._random}
-        self._landmarks: dict[str, list[float]] = {}
-        self._switches: dict[str, Sequence[float]] = {}
-        self._ranges: dict[str, list[Range]] = {}
-        for name, spec in self._random.items():
-            marks = [*landmarks(values[name], analysis), *(more_landmarks or {}).get(name, ())]
-            marks = [True, False] if spec.dtype == bool else [m for m in dict.fromkeys(marks) if _holds(spec, m)]
-            if marks and set(spec.dims or ()) <= {1, _BATCH}:
-                self._switches[name] = marks
-            elif spec.dtype.kind in "iu":
-                self._landmarks[name] = marks
-            if spec.dtype.kind == "f":
-                implied = implied_range(values[name], analysis)
-                self._ranges[name] = [*([implied] if implied else []), *map(Normal, marks), PIXELS, UNIT]
+        self._sources = {
+            name: Source.of(values[name], analysis, set(spec.dims or ()) <= {1, _BATCH}, more_landmarks.get(name, ()))
+            for name, spec in self._random.items()
+        }
 
     @property
     def is_guessing(self) -> bool:
         """Whether the model may well refuse the first samples that are tried."""
-        return any(self._open(spec) or spec.dtype.kind in "iu" for spec in self._random.values())
+        return any(map(self._open, self._random.values())) or any(s.dtype.kind in "iu" for s in self._sources.values())
 
     def example(self, session: Session) -> Feeds:
         """One sample that a model accepts."""
-        return next(self.samples(session))
+        return next(self.samples(session, thorough=True)).feeds
 
-    def samples(self, session: Session | None = None, thorough: bool = False) -> Iterator[Feeds]:
+    def samples(self, session: Session | None, thorough: bool) -> Iterator[Sample]:
         """Samples that are as varied as the model in `session` accepts. Without a session, none is tried first."""
-        guesses = list(self._first_guesses())
-        variations = len(sizes.variations(guesses[0].sizes, [_BATCH])) if self._random else 0
-        planned = cases(self._switches, self._ranges, variations, thorough)
-        planned += planned[:1] * (max(map(len, self._given.values()), default=0) - len(planned))
+        guesses, failures = list(self._first_guesses()), []
         first: _Guess | None = None
-        failures = []
-        for number, case in enumerate(planned):
+        for number, case in enumerate(self._cases(guesses[0], thorough)):
             choices = self._variations(first, case.variation) if first else []
             # A switch, such as a sample rate, may call for sizes of its own.
-            for guess in choices + (guesses if case == Case(case.switches) else []):
-                sample = self._sample(number, case, guess)
+            for guess in choices + (guesses if case.switches or not first else []):
+                feeds = self._feeds(number, case, guess)
                 try:
-                    _ = session and session.run(sample)
+                    if session:
+                        session.run(feeds)
                 except RunFailed as failure:
                     failures.append(failure)
                 else:
                     first = first or guess
-                    yield sample
+                    yield Sample(feeds, is_extreme=case.default is PIXELS)
                     break
         if not first:
             raise RunFailed(f"{failures[0]}; if it needs other inputs, give --input-shape or --inputs")
+
+    def _cases(self, guess: _Guess, thorough: bool) -> list[Case]:
+        switches = {name: source.settings for name, source in self._sources.items() if source.settings}
+        ranges = {name: source.ranges for name, source in self._sources.items()}
+        variations = len(sizes.variations(guess.sizes, guess.batches, thorough))
+        planned = cases(switches, ranges, variations, thorough) if self._sources else []
+        return planned + [Case()] * (max(map(len, self._given.values()), default=1) - len(planned))
 
     def _open(self, spec: Input) -> list[str | Unnamed]:
         return [dim for dim in spec.dims or () if not isinstance(dim, int) and dim not in (_BATCH, *self._sizes)]
@@ -110,24 +109,24 @@ class Feeder:
         """What is open in inputs after the first, such as a recurrent state, may be the batch on another axis."""
         dims = [dims for spec in self._random.values() if (dims := self._open(spec))]
         everything = list(dict.fromkeys(dim for part in dims for dim in part))
-        has_integers = any(spec.dtype.kind in "iu" for name, spec in self._random.items() if name not in self._switches)
+        has_integers = any(source.is_guessed for source in self._sources.values())
         for others in [everything, *(dims[:1] if len(dims) > 1 else [])]:
             batches = [_BATCH, *(dim for dim in everything if dim not in others)]
             for number, choice in enumerate(sizes.first_guesses(batches, others)):
                 choice |= dict.fromkeys(batches, self._sizes.get(_BATCH, 1))
-                for integers in _INTEGER_RANGES if has_integers else _INTEGER_RANGES[:1]:
+                for integers in INTEGER_RANGES if has_integers else INTEGER_RANGES[:1]:
                     guess = _Guess(choice, batches, integers)
                     if not number or self._bytes(guess) <= limits.GENERATED_INPUT_BYTES // 64:
                         yield guess
 
     def _variations(self, first: _Guess, variation: int | None) -> list[_Guess]:
         """Other sizes and then less, as many a model claims more than it can do."""
-        varied = sizes.variations(first.sizes, first.batches)
+        varied = sizes.variations(first.sizes, first.batches, thorough=True)
         choices = [] if variation is None else varied[variation % len(varied)]
         same_batch = [choice | {dim: first.sizes[dim] for dim in first.batches} for choice in choices]
         guesses = [replace(first, sizes=choice) for choice in (same_batch if self._given else choices + same_batch)]
         guesses += (
-            replace(first, integers=integers) for integers in _INTEGER_RANGES[_INTEGER_RANGES.index(first.integers) :]
+            replace(first, integers=integers) for integers in INTEGER_RANGES[INTEGER_RANGES.index(first.integers) :]
         )
         return [guess for number, guess in enumerate(guesses) if guess not in guesses[:number]]
 
@@ -138,46 +137,17 @@ class Feeder:
     def _bytes(self, guess: _Guess) -> int:
         return sum(math.prod(self._shape(spec, guess)) * spec.dtype.itemsize for spec in self._random.values())
 
-    def _sample(self, number: int, case: Case, guess: _Guess) -> Feeds:
+    def _feeds(self, number: int, case: Case, guess: _Guess) -> Feeds:
         _check_size("a sample of random inputs", self._bytes(guess), limits.GENERATED_INPUT_BYTES)
         rng = np.random.default_rng([self._seed, number])
-        sample = {name: batches[number % len(batches)] for name, batches in self._given.items()}
-        for name, spec in self._random.items():
-            shape, kind = self._shape(spec, guess), spec.dtype.kind
-            if name in case.switches and name not in case.ranges:
-                array = np.full(shape, case.switches[name])
-            elif kind in "iu":
-                array = self._integers(rng, name, shape, guess.integers, with_landmarks=bool(number % 2))
-            elif kind == "b":
-                array = np.asarray(rng.random(shape) < 0.5)
-            elif kind == "O":
-                array = np.asarray(rng.integers(0, 10, shape)).astype(str)
+        feeds = {name: batches[number % len(batches)] for name, batches in self._given.items()}
+        for name, source in self._sources.items():
+            shape = self._shape(self._random[name], guess)
+            if name in case.switches:
+                feeds[name] = np.full(shape, case.switches[name], source.dtype)
             else:
-                array = case.ranges.get(name, Normal()).draw(rng, shape)
-            with np.errstate(all="ignore"):
-                sample[name] = array.astype(spec.dtype, copy=False)
-        return sample
-
-    def _integers(
-        self, rng: np.random.Generator, name: str, shape: tuple[int, ...], guess: range, with_landmarks: bool
-    ) -> Array:
-        dtype, low, high = self._random[name].dtype, guess.start, guess.stop
-        if guess == _INTEGER_RANGES[0] and (table := self._tables[name]):
-            high = min(table, np.iinfo(dtype).max + 1)
-        elif guess == _INTEGER_RANGES[0] and dtype.itemsize == 1:  # pixels
-            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
-        array = np.asarray(rng.integers(low, high, shape, dtype))
-        marks = [mark for mark in self._landmarks[name] if not self._tables[name] or mark < high]
-        if marks and with_landmarks and guess == _INTEGER_RANGES[0]:
-            array = np.where(rng.random(shape) < 0.5, rng.choice(np.array(marks, dtype), shape), array)
-        return array
-
-
-def _holds(spec: Input, number: float) -> bool:
-    if spec.dtype.kind not in "iuf":
-        return False
-    bounds = np.finfo(spec.dtype) if spec.dtype.kind == "f" else np.iinfo(spec.dtype)
-    return float(bounds.min) <= number < float(bounds.max) + 1
+                feeds[name] = source.draw(rng, shape, case.ranges.get(name, case.default), guess.integers)
+        return feeds
 
 
 def _check_size(what: str, size: float, limit: int) -> None:

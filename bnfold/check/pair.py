@@ -7,9 +7,9 @@ from bnfold.check.branches import coverage
 from bnfold.check.compare import Experiment, compare
 from bnfold.check.findings import Finding, doubt, verdict
 from bnfold.check.heads import pair_heads
+from bnfold.check.inputs import Sample
 from bnfold.check.interface import check_overridable, pair_inputs, pair_outputs
 from bnfold.check.pieces import Program
-from bnfold.check.runtime import Feeds
 from bnfold.check.tolerance import Tolerances
 from bnfold.check.traits import traits_of
 from bnfold.check.values import landmarks
@@ -42,7 +42,8 @@ class Pair:
     def check(self) -> VerifyReport:
         return self._baseline.on_samples(self._check)
 
-    def _check(self, samples: list[Feeds]) -> VerifyReport:
+    def _check(self, accepted: list[Sample]) -> VerifyReport:
+        samples = [sample.feeds for sample in accepted]
         baseline, other = self._baseline, Program(self._file, self._baseline.runtime)
         feeds = [{self._inputs[name]: array for name, array in sample.items()} for sample in samples]
         whole = baseline.program.piece(self._names)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -15,8 +15,9 @@ from bnfold.check.branches import coverage
 from bnfold.check.compare import Experiment, compare
 from bnfold.check.difference import as_array
 from bnfold.check.findings import Finding, verdict
+from bnfold.check.inputs import Sample
 from bnfold.check.pieces import Program
-from bnfold.check.runtime import Feeds, LoadFailed, Tensors
+from bnfold.check.runtime import LoadFailed, Tensors
 from bnfold.errors import CheckFailed
 from bnfold.files.load import ModelFile
 from bnfold.graph.history import Rewrite
@@ -24,6 +25,9 @@ from bnfold.reports import VerifyReport
 from bnfold.reports.verify import Role
 
 _STRETCH_BYTES = 2**25  # of boundaries, over all samples
+# Each channel has passed at the boundaries. Of a thousand logits some are small by chance, and would each time
+# call for an experiment.
+_CHANNEL_LEEWAY = 100
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,10 @@ class _Check:
         file: ModelFile,
         rewrites: Sequence[Rewrite],
         boundaries: Boundaries,
-        samples: list[Feeds],
+        samples: list[Sample],
     ) -> None:
-        self._baseline, self._file, self._samples = baseline, file, samples
+        self._baseline, self._file, self._samples = baseline, file, [sample.feeds for sample in samples]
+        self._usual = [number for number, sample in enumerate(samples) if not sample.is_extreme] or [0]
         self._rewrites, self._boundaries = rewrites, boundaries
         self._shared = set(baseline.outputs)
         self._ends: list[Tensors] = [{} for _ in samples]
@@ -128,18 +133,20 @@ class _Check:
         yield stretch
 
     def _end_to_end(self) -> list[Finding]:
-        baseline, samples = self._baseline, self._samples
+        """Extreme samples are left aside, since a whole network can amplify their rounding without bound."""
+        baseline, samples = self._baseline, [self._samples[number] for number in self._usual]
         whole = baseline.program.piece(baseline.outputs)
-        wanted = self._ends if self._rewrites else whole.run(samples)
+        wanted = [self._ends[number] for number in self._usual] if self._rewrites else whole.run(samples)
+        tolerances = replace(baseline.tolerances, channel_leeway=_CHANNEL_LEEWAY)
         roles: dict[str, Role] = dict.fromkeys(baseline.outputs, "output")
         experiment = Experiment(whole, samples, wanted)
         got = baseline.run_as_users_will(self._file, samples, {})
-        findings = compare(roles, wanted, got, baseline.tolerances, experiment)
+        findings = compare(roles, wanted, got, tolerances, experiment)
         if all(finding.comparison.passed for finding in findings):
             return findings
         # The optimiser rounds in its own ways, and the file's random numbers are not the baseline's.
         got = Program(self._file, baseline.runtime).piece(baseline.outputs).run(samples)
-        return compare(roles, wanted, got, baseline.tolerances, experiment)
+        return compare(roles, wanted, got, tolerances, experiment)
 
     def _find_unchecked(self, inner: list[Finding]) -> None:
         for name in (finding.comparison.tensor for finding in inner if finding.is_blank):

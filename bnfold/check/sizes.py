@@ -14,10 +14,12 @@ def first_guesses(batches: Collection[Dim], others: Collection[Dim]) -> list[dic
     return [dict.fromkeys(batches, 1) | dict.fromkeys(others, size) for size in (_SIZES if others else _SIZES[:1])]
 
 
-def variations(first: Mapping[Dim, int], batches: Collection[Dim]) -> list[list[dict[Dim, int]]]:
+def variations(
+    first: Mapping[Dim, int], batches: Collection[Dim], thorough: bool = False
+) -> list[list[dict[Dim, int]]]:
     """For each further sample, sizes to be tried in order. A model may well run on none of a list.
 
-    The first list changes every size, and the two after it, which exist only if more than the batch is open, are odd.
+    The first list changes every size, and the rest, which exist only if more than the batch is open, are uneven.
     """
     others = [dim for dim in first if dim not in batches]
     more = {dim: 3 if size == 2 else 2 for dim, size in first.items() if dim in batches}
@@ -28,5 +30,8 @@ def variations(first: Mapping[Dim, int], batches: Collection[Dim]) -> list[list[
     changes = [moved(_STRIDE, 2 * _STRIDE), moved(_STRIDE), {**first, **{dim: 2 * first[dim] for dim in others}}]
     changes.append(moved(-1))
     # Halved again and again, 65 stays odd where a layer rounds up, and 63 where it rounds down.
-    odd = [[moved(1, -1), moved(1)], [moved(-1, 1), moved(-1)]] if others else []
-    return [[sizes | more for sizes in changes], *odd]
+    uneven = [[moved(1, -1), moved(1)], [moved(-1, 1), moved(-1)]]
+    if thorough:  # sizes that turn odd further in, and small ones, where borders count
+        small = [{**first, **{dim: first[dim] // part + 1 for dim in others}} for part in (16, 8, 2)]
+        uneven += [[moved(2, 4)], [moved(8, 16)], small]
+    return [[sizes | more for sizes in changes], *(uneven if others else [])]

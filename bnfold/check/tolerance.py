@@ -20,6 +20,7 @@ def check_tolerance(tolerance: float | None) -> None:
 class Tolerances:
     traits: Mapping[str, Traits]
     explicit: float | None  # the user's own
+    channel_leeway: float = 1  # a channel may be this many times further off than a whole tensor
 
     def of(self, tensor: str) -> float:
         default = self.traits[tensor].tolerance or PRECISION_OF[ir.DataType.FLOAT].tolerance

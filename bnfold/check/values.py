@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.constants import RESHAPES
-from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, reads, required
+from bnfold.graph.nodes import BATCHNORM, RESHAPES, attribute, op, operand, reads, required
 
 _KEEPERS = frozenset({"Cast", "Identity"})
 _MOVERS = RESHAPES | _KEEPERS | {"Concat", "Expand", "Gather", "Slice", "Split", "Transpose"}
@@ -37,7 +36,7 @@ class Uniform:
 
 
 Range = Normal | Uniform
-PIXELS, UNIT = Uniform(255), Uniform(1)
+STANDARD, PIXELS, UNIT = Normal(), Uniform(255), Uniform(1)
 
 
 def implied_range(value: ir.Value, analysis: Analysis) -> Normal | None:

@@ -108,7 +108,9 @@ def largest_effect(model, faulty):
         want, got = (each.run(None, feeds)[0].astype(np.float64).swapaxes(0, 1) for each in sessions)
         if want.shape != got.shape:
             return np.inf
-        effect = max(effect, *(np.abs(a - b).max() / max(np.abs(a).max(), 1e-3) for a, b in zip(want, got, strict=True)))
+        effect = max(
+            effect, *(np.abs(a - b).max() / max(np.abs(a).max(), 1e-3) for a, b in zip(want, got, strict=True))
+        )
     return effect
 
 

@@ -1,0 +1,66 @@
+"""Random numbers for one input."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array
+from bnfold.check.values import Normal, Range, implied_range, landmarks, table_length
+from bnfold.graph.analysis import Analysis
+
+INTEGER_RANGES = (range(10), range(2), range(1, 2), range(1))  # indices must stay within tables of unknown size
+
+
+@dataclass(frozen=True)
+class Source:
+    dtype: np.dtype[np.generic]
+    ranges: list[Range] = field(default_factory=list)  # those that the model suggests for floats
+    settings: list[int] = field(default_factory=list)  # the values worth trying, if it is one flag or number
+    landmarks: list[int] = field(default_factory=list)  # or else integers to mix in
+    table: int | None = None  # the length of what it indexes
+
+    @classmethod
+    def of(cls, value: ir.Value, analysis: Analysis, is_single: bool, more_landmarks: Iterable[float]) -> Self:
+        dtype = analysis.info(value).dtype.numpy()
+        marks = list(dict.fromkeys([*landmarks(value, analysis), *more_landmarks]))
+        if dtype.kind == "f":
+            implied = implied_range(value, analysis)
+            around = [
+                Normal(mark, 0.0 if is_single else 1.0) for mark in marks if abs(mark) < float(np.finfo(dtype).max)
+            ]
+            return cls(dtype, ranges=[*([implied] if implied else []), *around])
+        if dtype.kind not in "iu":
+            return cls(dtype, settings=[1, 0] if dtype.kind == "b" and is_single else [])
+        table = table_length(value, analysis)
+        whole = [int(mark) for mark in marks if np.iinfo(dtype).min <= mark < (table or np.iinfo(dtype).max + 1)]
+        return cls(dtype, settings=whole, table=table) if is_single else cls(dtype, landmarks=whole, table=table)
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether it takes integers of which nothing says how large they may be."""
+        return self.dtype.kind in "iu" and not self.settings
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...], floats: Range, integers: range) -> Array:
+        if self.dtype.kind in "iu":
+            return self._integers(rng, shape, integers)
+        if self.dtype.kind == "b":
+            return np.asarray(rng.random(shape, np.float32) < 0.5)
+        if self.dtype.kind == "O":
+            return np.asarray(rng.integers(0, 10, shape)).astype(str).astype(object)
+        with np.errstate(over="ignore"):
+            return floats.draw(rng, shape).astype(self.dtype, copy=False)
+
+    def _integers(self, rng: np.random.Generator, shape: tuple[int, ...], guess: range) -> Array:
+        if guess != INTEGER_RANGES[0]:
+            return np.asarray(rng.integers(guess.start, guess.stop, shape)).astype(self.dtype)
+        bounds = np.iinfo(self.dtype.name)
+        low, high = (bounds.min, bounds.max + 1) if self.dtype.itemsize == 1 else (guess.start, guess.stop)  # pixels
+        if self.table:
+            low, high = 0, min(self.table, bounds.max + 1)
+        array = np.asarray(rng.integers(low, high, shape)).astype(self.dtype)
+        if self.landmarks:
+            array = np.where(rng.random(shape) < 0.5, rng.choice(np.array(self.landmarks, self.dtype), shape), array)
+        return array
