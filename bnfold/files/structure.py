@@ -59,6 +59,8 @@ def _put_in_order(root: ir.Graph, sparse_names: set[str]) -> None:
                 in_order = in_order and producer in seen
             elif not (value.is_initializer() or value.is_graph_input() or value.name in sparse_names):
                 raise Malformed(f"{describe(node)} reads '{value.name}', which nothing defines")
+        if not (node.outputs or node.domain):
+            raise Malformed(f"a {node.op_type} node has no output")
         seen.add(node)
     if not in_order:
         try:

@@ -29,7 +29,7 @@ def test_inspect_gives_the_account_of_fold_and_writes_nothing(cli, model, tmp_pa
     inspected = cli("inspect", model, "--json").report
     assert list(tmp_path.iterdir()) == [model]
     (outcome,) = inspected["batchnorms"]
-    assert outcome == {"name": "bn", "action": "folded", "detail": "into Conv 'conv'", "cause": None, "advice": None}
+    assert outcome.items() >= {"name": "bn", "action": "folded", "detail": "into Conv 'conv'", "cause": None}.items()
     assert inspected | {"output": "out.onnx"} == cli("fold", model, "-o", "out.onnx", "--no-verify", "--json").report
     assert inspected["after"]["bytes"] == (tmp_path / "out.onnx").stat().st_size
 

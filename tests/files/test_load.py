@@ -17,7 +17,8 @@ from programs import EXTERNAL, command, contents
 import bnfold
 
 
-def test_all_that_the_fold_does_not_need_is_kept():
+@pytest.mark.parametrize("tidy", [True, False])
+def test_all_that_the_fold_does_not_need_is_kept(tidy):
     def recipe(g):
         sparse = g.Add(g.input(4), "sparse", name="unrelated", doc_string="a node")
         g.const(1.0)
@@ -29,9 +30,10 @@ def test_all_that_the_fold_does_not_need_is_kept():
     values, indices = numpy_helper.from_array(np.float32([2]), "sparse"), numpy_helper.from_array(np.int64([1]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [4]))
     before = model.SerializeToString()
-    result = bnfold.fold(model).model
+    result = bnfold.fold(model, tidy=tidy).model
     assert model.SerializeToString() == before
-    assert result.graph.node[0] == model.graph.node[0] and result.graph.initializer[0] == model.graph.initializer[0]
+    assert result.graph.node[0] == model.graph.node[0]
+    assert (model.graph.initializer[0] in result.graph.initializer) != tidy  # nothing reads it
     for each in (model, result):
         del each.graph.node[:], each.graph.initializer[:]
     assert result == model
@@ -108,6 +110,7 @@ BAD_FILES = {
     "bnfold export": zipped,
     "cycle": lambda: edited(lambda m: m.graph.node[0].input.__setitem__(0, m.graph.node[2].output[0])),
     "nothing defines": lambda: edited(lambda m: m.graph.initializer.pop()),
+    "has no output": lambda: edited(lambda m: m.graph.node.add(op_type="Mul", input=["x0", "x0"])),
     "wrong length": lambda: build(lambda g: g.bn(g.conv(g.image()), channels=5)).SerializeToString(),
     "does not match its type and shape": lambda: edited(lambda m: setattr(m.graph.initializer[0], "raw_data", b"1234")),
     "training graphs": lambda: edited(lambda m: m.training_info.add()),
