@@ -14,6 +14,7 @@ from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 
 _REACH = 4.0  # deviations from the mean to the largest value
+_MOST_EQUALISING = 4  # more would trade the weights' trouble for the same in the activations
 _ROWS = 64  # output channels that stand for all of a layer's
 
 
@@ -65,6 +66,17 @@ def tensor_loss(norm: Norm, step: Affine) -> float:
     old, new = norm.input_levels, norm.input_levels.then(step)
     growth = _span(new.scale, new.shift) / _span(old.scale, old.shift)
     return _rescaling_loss(growth, step.scale.ravel(), _importance(norm))
+
+
+def equalising_scale(first: Linear, second: Linear) -> Array:
+    """For the channels between two layers, so that each has the same range in the weights of both."""
+    weights = second.weights.read()
+    rows = np.maximum(weights.max(kernel := tuple(range(3, weights.ndim))), -weights.min(kernel))
+    factor = abs(second.factor()).reshape(second.factor().shape[:3])
+    scale = np.sqrt((rows * factor).max(1).ravel() / (first.weights.peaks * abs(first.out_scale)))
+    is_alive = np.isfinite(scale) & (scale > 0)
+    typical = np.median(scale[is_alive]) if is_alive.any() else 1
+    return np.where(is_alive, np.clip(scale / typical, 1 / _MOST_EQUALISING, _MOST_EQUALISING), 1)
 
 
 def _importance(norm: Norm) -> Array:

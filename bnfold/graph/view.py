@@ -16,6 +16,7 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import BATCHNORM, op, required
 from bnfold.graph.ops.layers import LAYERS, output_axis, read_layer
 from bnfold.graph.ops.maps import MapNode, read_arithmetic, read_norm, read_sign
+from bnfold.graph.ops.projections import data_index, is_projection, read_projection, weights_of
 from bnfold.graph.ops.quantised import Narrow, quantiser_of
 from bnfold.graph.origins import Origins
 from bnfold.graph.storage import is_narrow, would_grow
@@ -36,6 +37,7 @@ class ModelView:
     # What each node held before its weights were rounded. Edits start from here, so that they are rounded once.
     exact: dict[ir.Node, Parameters] = field(default_factory=dict)
     gains: dict[ir.Value, Array] = field(default_factory=dict)  # how many times as large tensors have become
+    noise: float = 0  # what the folds so far are estimated to add in int8, in multiples of one layer's own
     rewired: set[ir.Node] = field(default_factory=set)  # nodes that an edit has given another input
 
     def check_editable(self, node: ir.Node) -> None:
@@ -68,8 +70,8 @@ class ModelView:
         return self.exact[node]
 
     def _read_layer(self, node: ir.Node) -> Linear:
-        layer = read_layer(self.analysis, node)
-        if quantiser_of(node) or is_narrow(self.analysis, required(node, 1)):
+        layer = (read_projection if is_projection(self.analysis, node) else read_layer)(self.analysis, node)
+        if quantiser_of(node) or is_narrow(self.analysis, weights_of(self.analysis, node)):
             return replace(layer, weights=Narrow(layer.weights.read, layer.weights.shape, output_axis(node)))
         return layer
 
@@ -77,6 +79,12 @@ class ModelView:
         return cast(Norm, self.parameters(node))
 
     def layer(self, node: ir.Node) -> Linear:
+        """An ordinary layer, whose first input is its data."""
+        if data_index(self.analysis, node):
+            raise Blocked("has its weights on the left")
+        return self.linear(node)
+
+    def linear(self, node: ir.Node) -> Linear:
         return cast(Linear, self.parameters(node))
 
     def map_of(self, node: ir.Node) -> MapNode | None:

@@ -41,6 +41,7 @@ def commit(model: ModelView, editor: Editor, edit: Edit) -> Effects:
     for node, parameters in edit.parameters.items():
         writer.set_parameters(node, parameters)
     model.gains.update(edit.gains)
+    model.noise += edit.noise
     removed = editor.prune(edit.unread, lambda node: model.origins[node].position not in model.spared)
     editor.refresh()
     return Effects(edited, removed)

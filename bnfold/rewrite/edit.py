@@ -51,6 +51,7 @@ class Edit:
     replacements: dict[ir.Value, Operand] = field(default_factory=dict)  # each by something with the same numbers
     changed: dict[ir.Value, None] = field(default_factory=dict)  # tensors that get other numbers, and so other names
     gains: dict[ir.Value, Array] = field(default_factory=dict)  # how far some of those have grown since the original
+    noise: float = 0  # what it is estimated to add in int8, in multiples of one layer's own
     inlined: dict[ir.Node, ir.Graph] = field(default_factory=dict)  # subgraphs that move to just before their nodes
     unread: Sequence[ir.Value] = ()  # tensors that nothing read even before
     counts: Mapping[str, int] = field(default_factory=dict)  # to be added to the report's fields of these names

@@ -1,6 +1,6 @@
 """Only the removal of a BatchNorm may make the file larger, and only by a copy of shared weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -11,12 +11,12 @@ from bnfold.graph.ops.spelled_out import is_part_of_batchnorm
 from bnfold.graph.storage import is_narrow, would_grow
 
 
-def notes_on_copies(analysis: Analysis, rewritten: Iterable[ir.Value], removed: Sequence[ir.Node]) -> list[str]:
-    """For an edit that stores some weights anew and removes some nodes. Raises Blocked if it may not."""
-    copied = [weights for weights in rewritten if would_grow(analysis, weights)]
-    for weights in copied:
-        if is_narrow(analysis, weights):
-            raise Blocked(f"would need '{weights.name}' stored in full, which makes the file larger", Cause.LARGER)
-        if not any(op(node) == BATCHNORM or is_part_of_batchnorm(analysis, node) for node in removed):
-            raise Blocked(f"would need a copy of the shared weights '{weights.name}'", Cause.LARGER)
-    return [f"copied the shared weights '{weights.name}' to remove a BatchNorm" for weights in copied]
+def notes_on_copies(analysis: Analysis, weights: ir.Value, removed: Sequence[ir.Node]) -> list[str]:
+    """For an edit that stores these weights anew and removes some nodes. Raises Blocked if it may not."""
+    if not would_grow(analysis, weights):
+        return []
+    if is_narrow(analysis, weights):
+        raise Blocked(f"would need '{weights.name}' stored in full, which makes the file larger", Cause.LARGER)
+    if not any(op(node) == BATCHNORM or is_part_of_batchnorm(analysis, node) for node in removed):
+        raise Blocked(f"would need a copy of the shared weights '{weights.name}'", Cause.LARGER)
+    return [f"copied the shared weights '{weights.name}' to remove a BatchNorm"]

@@ -8,6 +8,7 @@ from bnfold.rewrite.passes.channels import RemoveChannels
 from bnfold.rewrite.passes.constant_filters import SkipConstantFilters
 from bnfold.rewrite.passes.fold_maps import FoldMaps
 from bnfold.rewrite.passes.merge import MergeBranches
+from bnfold.rewrite.passes.merge.equalise import EqualiseMerged
 from bnfold.rewrite.passes.order import EnlargeLast, PoolFirst
 from bnfold.rewrite.passes.reorder_channels import ReorderChannels
 from bnfold.rewrite.passes.tidy import SHARING, TIDYING
@@ -27,5 +28,5 @@ def stages(options: Options) -> list[list[type[Pass]]]:
     }
     shrinking = folding | dict.fromkeys([RemoveChannels, PoolFirst, EnlargeLast, JoinLayers], options.shrink)
     finishing = shrinking | {SkipConstantFilters: options.shrink}
-    converting: dict[type[Pass], bool] = {AsConv: options.as_conv}
-    return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, converting)]
+    targeting = {EqualiseMerged: options.merge and not options.float_only, AsConv: options.as_conv}
+    return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, targeting)]

@@ -90,10 +90,5 @@ class Narrow(Weights):
         return weights, factor
 
 
-def rescale(editor: Editor, node: ir.Node, _: ir.Node, layer: Linear, precision: Precision) -> None:
-    assert isinstance(layer.weights, Narrow)
-    layer.weights.write(editor, node, layer, precision)
-
-
 def _numbers(analysis: Analysis, node: ir.Node, index: int) -> Array:
     return analysis.recipe(required(node, index))().astype(np.float64)

@@ -3,8 +3,7 @@
 import onnx_ir as ir
 
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import op, required, sole_reader
-from bnfold.graph.operators import RESHAPES
+from bnfold.graph.nodes import RESHAPES, op, required, sole_reader
 from bnfold.graph.ops.maps import ARITHMETIC, read_arithmetic
 
 _SCALES = frozenset({"Mul", "Div"})

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.graph.nodes import BATCHNORM, op
+from bnfold.graph.ops.layers import LAYERS
 from bnfold.graph.ops.maps import ARITHMETIC
 from bnfold.rewrite.edit import Edit, Pass
 from bnfold.rewrite.passes.fold_maps import idioms
@@ -29,6 +30,10 @@ class FoldMaps(Pass):
     def _sweep(self) -> Sweep:
         return Sweep(self.model, self.options, dict(idioms.fused_constants(self.model)), DeadEnds())
 
+    @cached_property
+    def _layers(self) -> int:
+        return sum(op(node) in LAYERS and node.graph is not None for node in self.model.origins)
+
     def plan(self, node: ir.Node) -> Edit | None:
         is_norm, found = op(node) == BATCHNORM, self.model.map_of(node)
         if found is None or not (is_norm or self._is_free(node)):
@@ -39,15 +44,19 @@ class FoldMaps(Pass):
             self._race((Plan(self._sweep, node, found.operand, *parts) for parts in ways(found.map)), results)
             if not (best := _least_harmful(results)):
                 raise self._explained(results)
-            if best[1].is_allowed:
+            if best[1].is_slight:
                 break
         plan, harm = best
-        if not harm.is_allowed:
+        if harm.is_excessive:
             if not self.options.require_all:
                 raise self._explained(results)
-            plan.edit.notes = [*plan.edit.notes, f"--require-all folded {self.model.origins.describe(node)}: {harm}"]
+            plan.edit.notes = [
+                *plan.edit.notes,
+                f"--require-all folded {self.model.origins.describe(node)}: {harm.description}",
+            ]
         plan.edit.replacements[node.outputs[0]] = plan.source
         plan.edit.destinations = [*plan.edit.parameters, *(reader for reader, _ in plan.edit.inputs)]
+        plan.edit.noise = 0 if harm.is_excessive else harm.added
         plan.edit.counts = {"constants_folded": int(not is_norm)}
         return plan.edit
 
@@ -64,7 +73,7 @@ class FoldMaps(Pass):
                     unfinished.append(plan)
                 elif isinstance(result, Harm) and result.is_slight:
                     return
-            if (best := _least_harmful(results)) and best[1].is_allowed:
+            if (best := _least_harmful(results)) and not best[1].is_excessive:
                 return
             plans = unfinished
 
@@ -74,7 +83,7 @@ class FoldMaps(Pass):
                 return _TOO_LONG
         except Blocked as blocked:
             return blocked
-        return Harm() if self.options.float_only else harm_of(self.model, plan)
+        return Harm() if self.options.float_only else harm_of(plan, self.model, self._layers)
 
     def _explained(self, results: Results) -> Blocked:
         """One way would be enough, so the obstacle that is easiest to remove decides."""
@@ -84,7 +93,7 @@ class FoldMaps(Pass):
         return Blocked(f"cannot go backward, as {backward}; nor forward, as {forward}{divides}", deciding.cause)
 
     def _obstacle(self, plan: Plan, result: Harm | Blocked) -> Blocked:
-        obstacle = Blocked(str(result), Cause.INT8) if isinstance(result, Harm) else result
+        obstacle = Blocked(result.description, Cause.INT8) if isinstance(result, Harm) else result
         self._sweep.dead_ends.note(plan.visited, obstacle)
         if not plan.back.shifts:
             return obstacle
@@ -94,4 +103,4 @@ class FoldMaps(Pass):
 
 def _least_harmful(results: Results) -> tuple[Plan, Harm] | None:
     finished = ((plan, result) for plan, result in results.items() if isinstance(result, Harm))
-    return min(finished, key=lambda pair: pair[1].loss, default=None)
+    return min(finished, key=lambda pair: pair[1], default=None)

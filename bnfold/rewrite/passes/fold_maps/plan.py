@@ -19,7 +19,9 @@ from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear
 from bnfold.graph.nodes import BATCHNORM, SUMS, attribute, op, readers, reads, required
 from bnfold.graph.ops.layers import needs_add
+from bnfold.graph.ops.layouts import RECURRENT
 from bnfold.graph.ops.maps import ARITHMETIC
+from bnfold.graph.ops.projections import data_index, weights_of
 from bnfold.graph.ops.quantised import Narrow
 from bnfold.graph.view import ABSORBERS, ModelView, Parameters
 from bnfold.rewrite.edit import Edge, Edit
@@ -200,7 +202,7 @@ class Plan:
         self._model.check_editable(node)
         if node in self._sweep.idioms:
             raise Blocked(self._sweep.idioms[node])
-        if kind in ABSORBERS:
+        if kind in ABSORBERS or (forward and kind in RECURRENT):
             return self._absorb(node, maps, forward)
         if node.op_type in _QUANTISERS:
             raise Blocked("quantises an activation", Cause.QUANTISED)
@@ -211,15 +213,15 @@ class Plan:
 
     def _absorb(self, node: ir.Node, maps: Maps, forward: bool) -> None:
         old = self.edit.parameters.get(node) or self._model.parameters(node)
-        if set(maps) != {0}:
+        if set(maps) != {index := data_index(self._analysis, node) if forward else 0}:
             raise Blocked("uses the tensor as a parameter")
-        step = maps[0].rearranged(np.transpose, 2) if forward and attribute(node, "transA") else maps[0]
+        step = maps[index].rearranged(np.transpose, 2) if forward and attribute(node, "transA") else maps[index]
         new = old.before(step) if forward else old.after(step)
         if forward and step.shifts and isinstance(new, Linear):
             with self._if_exact():
                 check_cancellation(self._model, self.norm, node, new)
             if self._gains_add(node, new) and self._has_bias_add(node):
-                self._apply(node, Moves(outputs={0: along(-1, shift=new.bias)}))
+                self._apply(node, Moves(outputs={0: along(new.axis, shift=new.bias)}))
                 new = replace(new, bias=np.zeros_like(new.bias))
         self.edit.parameters[node] = new
 
@@ -227,7 +229,7 @@ class Plan:
         return isinstance(parameters, Linear) and needs_add(self._analysis, node, parameters)
 
     def _needs_new_weights(self, node: ir.Node, new: Linear) -> bool:
-        old = self._model.layer(node)
+        old = self._model.linear(node)
         is_scaled = (new.in_scale != old.in_scale).any() or (new.out_scale != old.out_scale).any()
         return not isinstance(new.weights, Narrow) and bool(is_scaled or self._gains_add(node, new))
 
@@ -243,23 +245,20 @@ class Plan:
             raise Blocked("has a constant that varies along another axis")
         self._constants[edge] = step(old)
 
+    def _rewrite(self, weights: ir.Value) -> None:
+        self.edit.notes = [*self.edit.notes, *notes_on_copies(self._analysis, weights, [self.start])]
+
     def _finish(self) -> None:
         for node, parameters in self.edit.parameters.items():
             self._at = node
             self._model.check_parameters(node, parameters)
             if isinstance(parameters, Linear) and self._needs_new_weights(node, parameters):
-                self.edit.notes = [
-                    *self.edit.notes,
-                    *notes_on_copies(self._analysis, [required(node, 1)], [self.start]),
-                ]
+                self._rewrite(weights_of(self._analysis, node))
         for (node, index), array in self._constants.items():
             self._at = node
             self._model.precision(required(node, index)).check_array(array)
             if array.squeeze().ndim > 1:  # a vector costs no more than the map that goes
-                self.edit.notes = [
-                    *self.edit.notes,
-                    *notes_on_copies(self._analysis, [required(node, index)], [self.start]),
-                ]
+                self._rewrite(required(node, index))
             self.edit.inputs[node, index] = array
         # One Add may take a BatchNorm's place. Anything more would be no gain.
         gaining = [node for node, parameters in self.edit.parameters.items() if self._gains_add(node, parameters)]

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import along
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.combine import total
+from bnfold.algebra.linear import Weights
 from bnfold.graph.nodes import BATCHNORM, SUMS, op, required
 from bnfold.graph.ops.layers import LAYERS
 from bnfold.graph.view import Parameters
@@ -17,6 +18,10 @@ from bnfold.rewrite.edit import Edit, New, Pass
 from bnfold.rewrite.growth import notes_on_copies
 from bnfold.rewrite.passes.merge.branches import Branch, branches_of, is_root
 from bnfold.rewrite.passes.merge.grouping import Group, groups_of
+
+
+class Merged(Weights):
+    """The weights of a layer that was several branches."""
 
 
 class MergeBranches(Pass):
@@ -37,10 +42,7 @@ class MergeBranches(Pass):
             if len(parallel) > 1 and any(branch.steps for branch in parallel):
                 try:
                     for group in groups_of(self.model, source, parallel):
-                        nodes = [node for branch in group.members for node in branch.nodes]
-                        notes += notes_on_copies(
-                            self.analysis, (required(n, 1) for n in nodes if op(n) in LAYERS), nodes
-                        )
+                        notes += self._notes_on_copies(group)
                         merged |= dict.fromkeys(group.members, self._as_one(source, group))
                 except Blocked as blocked:
                     obstacle = blocked
@@ -56,6 +58,11 @@ class MergeBranches(Pass):
             notes=notes,
         )
 
+    def _notes_on_copies(self, group: Group) -> list[str]:
+        nodes = [node for branch in group.members for node in branch.nodes]
+        weights = (required(node, 1) for node in nodes if op(node) in LAYERS)
+        return [note for each in weights for note in notes_on_copies(self.analysis, each, nodes)]
+
     def _as_one(self, source: ir.Value, group: Group) -> New:
         """The node that replaces some branches, which is like one of their own."""
         branches, layer = list(group.members), total(list(group.members.values()), group.window)
@@ -65,7 +72,9 @@ class MergeBranches(Pass):
         ]
         if not hosts:  # pools are often several times as fast as a convolution
             raise Blocked("adds only pools and identities, which are faster than a layer", Cause.NO_GAIN)
-        parameters: Parameters = self.model.held(layer)
+        parameters: Parameters = replace(
+            layer, weights=Merged(self.model.held(layer).weights.read, layer.weights.shape)
+        )
         if is_map:
             norm = self.model.norm(hosts[0])
             parameters = replace(norm, map=along(norm.axis, np.ravel(layer.weights.read()), layer.bias))
