@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Shape, fixed
-from bnfold.graph.constants import Constants, stored_in
+from bnfold.graph.constants import Constants, stored_tensors
 from bnfold.graph.inference import Invalid, infer
 from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, roots, subgraphs
 from bnfold.graph.ops.layouts import demanded
@@ -30,9 +30,10 @@ class Analysis:
         self._info: dict[ir.Value, Info] = {}
         self._constants = Constants(self.opset, self._info)
         self._concat_bounds: dict[ir.Node, tuple[int, ...] | None] = {}
-        self._main, self._assumed = model.graph, assumed
+        self._main, self._assumed, self._bytes_met = model.graph, assumed, 0
         for root in roots(model):
             self._learn_graph(root)
+        self.bytes_at_first = self._bytes_met  # of the stored tensors
 
     def info(self, value: ir.Value) -> Info:
         return self._info.get(value, _UNKNOWN)
@@ -76,12 +77,9 @@ class Analysis:
         return max(sizes, default=0)
 
     def _learn_graph(self, graph: ir.Graph) -> None:
-        for value in graph.initializers.values():
-            if value.const_value is not None and not value.is_graph_input():
-                self.learn_stored(value, value.const_value)
-        for node in graph:
-            if op(node) == "Constant" and node.outputs and (tensor := stored_in(node)) is not None:
-                self.learn_stored(node.outputs[0], tensor)
+        for value, tensor in stored_tensors(graph).items():
+            self.learn_stored(value, tensor)
+            self._bytes_met += tensor.nbytes if tensor.dtype != ir.DataType.STRING else 0
         for value in graph.inputs:
             note = declared(value) if graph is self._main else rank_only(declared(value))
             self._info[value] = self._as_readers_expect(value, Info(note.dtype, self._assumed.get(value, note.shape)))

@@ -15,7 +15,7 @@ from bnfold.algebra.dims import Open, fixed, product
 from bnfold.errors import BadInput
 from bnfold.graph.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
 from bnfold.graph.nodes import RESHAPES as RESHAPES
-from bnfold.graph.nodes import attribute, describe, op, peeks, required
+from bnfold.graph.nodes import attribute, describe, op, peeks, required, roots, subgraphs
 from bnfold.graph.open_sizes import FOLLOWED, OpenSizes
 from bnfold.graph.operators import RANDOM, Operator
 from bnfold.graph.shapes import Info
@@ -25,7 +25,7 @@ _LARGEST_KEPT = 4096  # elements; larger tensors are read or computed anew each 
 _LONGEST_RECIPE = 256  # operators that are run for one large constant
 _MOST_GROWTH = 2**26  # bytes, besides a wider type; a constant that grows by more is not worth computing
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
-_SELECTORS = frozenset({"Compress", "NonZero", "Unique"})  # their results have no known shape, but cannot be large
+_SELECTORS = frozenset({"Compress", "NonZero", "Slice", "Unique"})  # small inputs give small results, of any shape
 _LEFT_ALONE = RANDOM | {"QuantizeLinear", "DequantizeLinear"}  # runtimes pick integer kernels by these
 
 
@@ -166,7 +166,21 @@ def read_tensor(tensor: ir.TensorProtocol) -> Array:
     return tensor.numpy()
 
 
-def stored_in(node: ir.Node) -> ir.TensorProtocol | None:
+def every_graph(model: ir.Model) -> list[ir.Graph]:
+    graphs = roots(model)
+    for graph in graphs:
+        graphs += (inner for node in graph for inner in subgraphs(node))
+    return graphs
+
+
+def stored_tensors(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
+    """A graph's own initializers and Constant nodes, less the weights that callers can set."""
+    found = {value: value.const_value for value in graph.initializers.values() if not value.is_graph_input()}
+    found |= {node.outputs[0]: _stored_in(node) for node in graph if op(node) == "Constant" and node.outputs}
+    return {value: tensor for value, tensor in found.items() if tensor is not None}
+
+
+def _stored_in(node: ir.Node) -> ir.TensorProtocol | None:
     """The numbers in a Constant node."""
     for name, attr in node.attributes.items():
         if attr.type == ir.AttributeType.TENSOR:

@@ -18,9 +18,13 @@ from bnfold.graph.ops.slices import cuts
 
 class Question(NamedTuple):
     node: ir.Node
-    shape: Shape | None  # of the first input
+    shapes: list[Shape | None]  # of the inputs
     data: list[Array | None]  # the contents of the inputs, where they are known
     inferred: Shape | None  # by onnx, for the outputs
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.shapes[0]
 
 
 def _changed(shape: Shape, sizes: dict[int, Dim]) -> Shape:
@@ -102,6 +106,34 @@ def _transpose(q: Question) -> Shape | None:
     return q.inferred
 
 
+def _squeeze(q: Question) -> Shape | None:
+    """An empty list of axes means none to onnx, and all to onnxruntime."""
+    axes = attribute(q.node, "axes", q.data[1])
+    return None if axes is not None and not np.size(axes) else q.inferred
+
+
+def _conv_transpose(q: Question) -> Shape | None:
+    """onnx loses the axes of a small `output_shape`, and adds `output_padding` even to a size that SAME has fixed."""
+    if q.shape is None or q.inferred is None:
+        return q.inferred
+    if sizes := attribute(q.node, "output_shape"):
+        return (*q.inferred[:2], *sizes[2 - len(q.shape) :])
+    is_in_doubt = "SAME" in attribute(q.node, "auto_pad", "") and any(attribute(q.node, "output_padding", ()))
+    return _opened(q.inferred, range(2, len(q.inferred))) if is_in_doubt else q.inferred
+
+
+def _einsum(q: Question) -> Shape | None:
+    """onnx takes each letter's first size, though that may be a 1 that is broadcast."""
+    terms = attribute(q.node, "equation").replace(" ", "").partition("->")[0].split(",")
+    sizes: set[tuple[str, Dim]] = set()
+    for term, shape in zip(terms, q.shapes, strict=True):
+        front, _, back = term.partition("...")
+        sizes.update(zip(front, shape or (), strict=False), zip(back[::-1], (shape or ())[::-1], strict=False))
+    if q.inferred is None or len(dict(sizes)) == len(sizes):
+        return q.inferred
+    return tuple(dim if isinstance(dim, int) and dim > 1 else unknown() for dim in q.inferred)
+
+
 def _pool(q: Question) -> Shape | None:
     """onnx counts a last window that starts in the padding, and runtimes each pad a dilated window in their own way."""
     node = q.node
@@ -120,6 +152,9 @@ CORRECTIONS: dict[str, Callable[[Question], Shape | None]] = {
     "ConstantOfShape": _filled,
     "Expand": _expand,
     "Slice": _slice,
+    "Squeeze": _squeeze,
+    "ConvTranspose": _conv_transpose,
+    "Einsum": _einsum,
     "Transpose": _transpose,
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),

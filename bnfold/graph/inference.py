@@ -17,6 +17,8 @@ from bnfold.graph.shapes import Info
 _Numbered = tuple[int, tuple[int | str | None, ...] | None]
 _Data = tuple[tuple[int, ...], bytes]
 
+_type_proto = lru_cache(1024)(onnx.helper.make_tensor_type_proto)
+
 
 class Invalid(Exception):
     """The node does not follow its operator's specification, so nothing can be assumed about it."""
@@ -39,9 +41,13 @@ def infer(opset: int, node: ir.Node, inputs: Sequence[Info | None], data: Sequen
     answers = _ask_onnx(opset, Operator.of(node), numbered, contents)
     sizes: dict[int | str | None, Dim] = {name: dim for dim, name in names.items()}
     outputs = [Info(ir.DataType(dtype), restore(dims)) for dtype, dims in answers]
-    if (correct := CORRECTIONS.get(node.op_type)) and (first := inputs[0]) and outputs[0].dtype:
+    if (correct := CORRECTIONS.get(node.op_type)) and outputs[0].dtype:
         try:
-            shape = correct(Question(node, first.shape, [*data, *[None] * 4], outputs[0].shape))
+            shape = correct(
+                Question(
+                    node, [info.shape if info else None for info in inputs], [*data, *[None] * 4], outputs[0].shape
+                )
+            )
         except (IndexError, ValueError) as error:  # onnx checks settings only where it knows them all
             raise Invalid(f"its settings do not suit its input: {error}") from None
         outputs = [Info(info.dtype, shape) for info in outputs]
@@ -58,7 +64,7 @@ def _ask_onnx(
         node, types, tensors = operator.proto(inputs), {}, {}
         for name, info, content in zip(node.input, inputs, contents, strict=True):
             if info:
-                types[name] = onnx.helper.make_tensor_type_proto(*info)
+                types[name] = _type_proto(*info)
             if info and content:
                 tensors[name] = onnx.TensorProto(data_type=info[0], dims=content[0], raw_data=content[1])
         if all(info is None or info[0] for info in inputs):

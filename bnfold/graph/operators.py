@@ -1,6 +1,7 @@
 """A node apart from its graph. Repeated blocks have equal ones, so what a library says of one can be cached."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import onnx
@@ -29,18 +30,23 @@ class Operator(NamedTuple):
         return cls(node.op_type, tuple(settings), tuple([bool(output.name) for output in node.outputs]))
 
     def proto(self, inputs: Sequence[object]) -> onnx.NodeProto:
-        """`inputs` holds None for each that is left out."""
-        node = onnx.NodeProto(
-            op_type=self.op_type,
-            input=["" if given is None else f"in{i}" for i, given in enumerate(inputs)],
-            output=[f"out{i}" if is_asked_for else "" for i, is_asked_for in enumerate(self.outputs)],
-        )
-        for name, kind, value in self.settings:
-            if kind == _TENSOR:
-                node.attribute.append(onnx.helper.make_attribute(name, onnx.TensorProto.FromString(value)))
-            else:
-                node.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, kind, value)))
-        return node
+        """`inputs` holds None for each that is left out. The result is shared, so do not change it."""
+        return _proto(self, tuple([given is not None for given in inputs]))
+
+
+@lru_cache(1024)
+def _proto(operator: Operator, inputs: tuple[bool, ...]) -> onnx.NodeProto:
+    node = onnx.NodeProto(
+        op_type=operator.op_type,
+        input=[f"in{i}" if is_given else "" for i, is_given in enumerate(inputs)],
+        output=[f"out{i}" if is_asked_for else "" for i, is_asked_for in enumerate(operator.outputs)],
+    )
+    for name, kind, value in operator.settings:
+        if kind == _TENSOR:
+            node.attribute.append(onnx.helper.make_attribute(name, onnx.TensorProto.FromString(value)))
+        else:
+            node.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, kind, value)))
+    return node
 
 
 def _serialised(tensor: ir.TensorProtocol) -> bytes:

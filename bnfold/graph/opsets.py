@@ -5,20 +5,23 @@ import onnx_ir as ir
 
 from bnfold.errors import BadInput, root_cause
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import BATCHNORM, all_nodes, op
+from bnfold.graph.nodes import BATCHNORM, all_nodes, attribute, describe, op, walk
+from bnfold.graph.ops.resize import scales_of
 
 _LARGEST_SHOWN = 1024  # elements; the converter needs only the shapes of larger weights
 
 
 def convert_opset(model: ir.Model, analysis: Analysis, opset: int) -> None:
     """In place. The model must have no functions, which the converter would leave as they are."""
-    if not analysis.opset <= opset <= (newest := onnx.defs.onnx_opset_version()):
+    newest = onnx.defs.onnx_opset_version()
+    if not analysis.opset <= opset <= newest:
         raise BadInput(f"--opset must be from {analysis.opset}, the model's own, to {newest}, the newest in onnx")
     imports = [onnx.helper.make_opsetid("", opset)]
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for(imports))
     for node in all_nodes(model):  # MXNet writes spatial=0, which the converter refuses, on ordinary BatchNorms
         if op(node) == BATCHNORM and all(value and len(analysis.shape(value) or ()) == 1 for value in node.inputs[1:]):
             node.attributes.pop("spatial", None)
+    rounding_up = {node.outputs[0].name for node in all_nodes(model) if _rounds_up(analysis, node)}
     weights = _pose_as_inputs(model.graph)
     try:
         proto = onnx.version_converter.convert_version(ir.serde.serialize_model(model), opset)
@@ -27,6 +30,9 @@ def convert_opset(model: ir.Model, analysis: Analysis, opset: int) -> None:
         raise BadInput(f"onnx cannot convert the model from opset {analysis.opset} to {opset}: {reason}") from None
     graph = ir.serde.deserialize_graph(proto.graph)
     _copy_notes(model.graph, graph)
+    for node in walk(graph):
+        if op(node) == "Resize" and node.outputs[0].name in rounding_up:
+            node.attributes.add(ir.AttrString("nearest_mode", "ceil"))
     stored = [value for value in graph.inputs if value.name in weights]
     graph.inputs[:] = [value for value in graph.inputs if value.name not in weights]
     for value in stored:
@@ -34,6 +40,16 @@ def convert_opset(model: ir.Model, analysis: Analysis, opset: int) -> None:
         graph.register_initializer(value)
     graph.opset_imports.update({entry.domain: entry.version for entry in proto.opset_import})
     model.graph = graph
+
+
+def _rounds_up(analysis: Analysis, node: ir.Node) -> bool:
+    """In opset 10, onnxruntime's nearest Resize rounds up along an axis that shrinks. The converter rounds down."""
+    if (analysis.opset, op(node), attribute(node, "mode", "nearest")) != (10, "Resize", "nearest"):
+        return False
+    scales = [1, *scales_of(node, analysis.constant).values()]
+    if min(scales) < 1 < max(scales):
+        raise BadInput(f"{describe(node)} both shrinks and enlarges, which no later opset does in the same way")
+    return min(scales) < 1
 
 
 def _pose_as_inputs(graph: ir.Graph) -> dict[str | None, ir.TensorProtocol]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import BN, MIXED, build, conv_bn, folded, left
+from graphs import BN, MIXED, build, conv_bn, error, folded, left
 
 import bnfold
 
@@ -48,6 +48,56 @@ FOLDS = {
 @pytest.mark.parametrize(("remains", "recipe"), FOLDS.values(), ids=FOLDS)
 def test_folds(remains, recipe):
     assert left(folded(recipe, shrink=False)) == remains
+
+
+def recurrent(g, kind, gates, bias=True, directions=1, weights=None, **attributes):
+    steps = g.Transpose(g.bn(g.input("batch", 6, "time"), gamma=MIXED), perm=[2, 0, 1])
+    weights = [weights or g.normal(directions, 4 * gates, 6), g.normal(directions, 4 * gates, 4)]
+    weights += [g.normal(directions, 8 * gates)] * bias
+    direction = "bidirectional" if directions == 2 else "forward"
+    return getattr(g, kind)(steps, *weights, hidden_size=4, direction=direction, **attributes)
+
+
+def last_state_only(g):
+    recurrent(g, "GRU", 3, outputs=2)
+    g.nodes[-1].output[0] = ""
+    return g.nodes[-1].output[1]
+
+
+def on_the_left(g, x):
+    return g.MatMul(g.normal(6, 6), x)
+
+
+PROJECTIONS = {
+    "lstm": ("LSTM Transpose", lambda g: recurrent(g, "LSTM", 4, directions=2)),
+    "gru": ("GRU Transpose", lambda g: recurrent(g, "GRU", 3, linear_before_reset=1)),
+    "rnn without a bias": ("RNN Transpose", lambda g: recurrent(g, "RNN", 1, bias=False)),
+    "last state only": ("GRU Transpose", last_state_only),
+    "narrow recurrent weights": (
+        "Cast Mul RNN Transpose",
+        lambda g: recurrent(g, "RNN", 1, directions=2, weights=g.Cast(g.const(g.normal(2, 4, 6), np.float16), to=1)),
+    ),
+    "after a left weight": ("Add MatMul", lambda g: g.bn(on_the_left(g, g.input("batch", 6, 6)))),
+    "before a left weight": ("Add MatMul", lambda g: on_the_left(g, g.bn(g.input("batch", 6, 6)))),
+    "around a left weight and its bias": (
+        "Add MatMul",
+        lambda g: g.bn(g.Add(on_the_left(g, g.bn(g.input("batch", 6, 6))), g.normal(6, 1))),
+    ),
+    "columns after a left weight": (f"{BN} MatMul", lambda g: g.bn(on_the_left(g, g.input(6, 6)))),
+}
+
+
+@pytest.mark.parametrize(("remains", "recipe"), PROJECTIONS.values(), ids=PROJECTIONS)
+def test_recurrent_layers_and_weights_on_the_left(remains, recipe):
+    assert left(folded(recipe)) == remains
+
+
+def test_spatial_zero_with_statistics_for_each_channel_folds():
+    """onnxruntime refuses what MXNet writes, so the truth is the same model without the attribute."""
+    meant, written = (build(lambda g, a=a: g.bn(g.conv(g.image()), **a), opset=7) for a in ({}, {"spatial": 0}))
+    for opset in (None, 13):
+        report = bnfold.fold(written, verify=False, opset=opset)
+        assert left(report) == "Conv" and error(meant, report.model) < 2e-5
 
 
 def training(g):

@@ -21,8 +21,11 @@ def padding_of(analysis: Analysis, node: ir.Node) -> Padding:
     if not rank or not all(analysis.is_constant(value) for value in node.inputs[1:] if value):
         raise Blocked("has settings that are computed at run time", Cause.OPEN)
     pads, fill, axes = (analysis.constant(operand(node, index)) for index in (1, 2, 3))
+    axes, pads = np.arange(rank) if axes is None else np.ravel(axes), np.ravel(attribute(node, "pads", pads))
+    if len(pads) != 2 * len(axes) or not all(-rank <= axis < rank for axis in axes.tolist()) or pads.dtype.kind != "i":
+        raise Blocked("has pads that do not suit its input", Cause.UNKNOWN)
     amounts = np.zeros((2, rank), int)
-    amounts[:, slice(None) if axes is None else axes] = np.reshape(attribute(node, "pads", pads), (2, -1))
+    amounts[:, axes.astype(int)] = pads.reshape(2, len(axes))
     before, after = map(tuple, amounts.tolist())
     if attribute(node, "mode", "constant") != "constant":
         return Padding(before, after, None)

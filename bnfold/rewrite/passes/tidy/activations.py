@@ -41,8 +41,8 @@ class FuseHardGates(Tidying):
         while not (swish := self._swish(gate)) and (wider := self._widened(gate)):
             gate = wider
         if swish and self.analysis.opset >= _HARDSWISH_OPSET:
-            new = New("HardSwish", [swish.x])
-            scaled = new if self._is(swish.height, 1, gate) else New("Mul", [new, np.array(swish.height)])
+            new, height = New("HardSwish", [swish.x]), self.model.precision(gate.result).rounded(np.array(swish.height))
+            scaled = new if self._is(swish.height, 1, gate) else New("Mul", [new, ir.Tensor(np.asarray(height))])
             return Edit(replacements={swish.result: scaled})
         if swish:  # x * HardSigmoid(x) would do for onnxruntime, but OpenVINO then no longer sees a HardSwish
             self.notes.update([_ADVICE] * (op(node) != "HardSigmoid"))

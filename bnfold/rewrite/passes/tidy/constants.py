@@ -1,4 +1,4 @@
-"""Stores what a graph computes from constants, unless that takes more room than computing it."""
+"""Stores what a graph computes from constants, as far as that leaves the file no larger than it was."""
 
 import math
 from functools import cached_property
@@ -6,12 +6,14 @@ from functools import cached_property
 import onnx_ir as ir
 
 from bnfold.algebra.dims import fixed
+from bnfold.graph.constants import every_graph, stored_tensors
 from bnfold.graph.nodes import op
 from bnfold.graph.storage import full_bytes
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
 
 _NODE_BYTES = 64  # about what a node takes in a file
+_INFLATING = frozenset("Cast CastLike ConstantOfShape Expand EyeLike OneHot Pad Range Resize Tile".split())
 
 
 class FoldConstants(Tidying):
@@ -19,9 +21,10 @@ class FoldConstants(Tidying):
 
     name = "computing"
     op_types = AnyType()
+    _spent = 0.0  # bytes by which this sweep has let the file grow
 
     def plan(self, node: ir.Node) -> Edit | None:
-        if not (results := self._results.get(node)) or not all(map(self._saves_room, results)):
+        if not (results := self._results.get(node)) or not all(map(self._fits, results)):
             return None
         readers = [reader for value in results for reader in value.consumers()]
         return Edit(replacements={value: self._tensor(value) for value in results}, destinations=readers)
@@ -34,17 +37,21 @@ class FoldConstants(Tidying):
 
     @cached_property
     def _packed(self) -> dict[ir.Node, float]:
-        """The nodes that could go, in order, each with the bytes of the file from which its results follow."""
+        """The nodes that could go, in order, each with the most bytes that its results may take.
+
+        There is a limit behind an operator that widens or repeats numbers: the bytes that they are made from.
+        """
         packed: dict[ir.Node, float] = {}
         origins, is_constant = self.model.origins, self.analysis.is_constant
-        nodes = (n for n in origins if n.graph is not None and n.op_type != "Constant" and n.outputs)
-        for node in sorted((n for n in nodes if is_constant(n.outputs[0])), key=origins.__getitem__):
+        nodes = (n for n in origins if n.op_type != "Constant" and n.outputs and is_constant(n.outputs[0]))
+        for node in sorted((n for n in nodes if n.graph is not None), key=origins.__getitem__):
             inputs = {value for value in node.inputs if value and is_constant(value)}
             computed = {value: p for value in inputs if (p := value.producer()) and op(p) != "Constant"}
             names_output = op(node) == "Identity" and node.outputs[0].is_graph_output()
             if self.model.is_editable(node) and all(p in packed for p in computed.values()) and not names_output:
-                sizes = (min(self._bytes(v), packed[computed[v]] if v in computed else math.inf) for v in inputs)
-                packed[node] = _NODE_BYTES + sum(sizes)
+                sizes = {v: min(self._bytes(v), packed[computed[v]] if v in computed else math.inf) for v in inputs}
+                is_inflated = op(node) in _INFLATING or any(size < self._bytes(v) for v, size in sizes.items())
+                packed[node] = max(sum(sizes.values()), _NODE_BYTES) if is_inflated else math.inf
         return packed
 
     @cached_property
@@ -68,7 +75,7 @@ class FoldConstants(Tidying):
     def _verdicts(self) -> dict[ir.Value, bool]:
         return {}
 
-    def _saves_room(self, start: ir.Value) -> bool:
+    def _fits(self, start: ir.Value) -> bool:
         """Large tensors that are computed from the same weights are judged together, as those go only if all do."""
         if self._is_large(start) and start not in self._verdicts:
             group, seen, growth = [start], {start}, 0.0
@@ -80,8 +87,16 @@ class FoldConstants(Tidying):
                     linked = {v for v in (*node.inputs, *node.outputs) if v and self.analysis.is_constant(v)} - seen
                     seen |= linked
                     group += filter(self._is_large, linked)
-            self._verdicts.update(dict.fromkeys(group, growth <= 0))
+            if fits := growth <= 0 or self._spent + growth <= self._saved:
+                self._spent += max(growth, 0)
+            self._verdicts.update(dict.fromkeys(group, fits))
         return self._verdicts.get(start, True)
+
+    @cached_property
+    def _saved(self) -> float:
+        """The bytes of stored tensors that other rewrites have saved."""
+        stored = (value for graph in every_graph(self.model.origins.model) for value in stored_tensors(graph))
+        return self.analysis.bytes_at_first - sum(map(self._bytes, stored))
 
     def _is_large(self, value: ir.Value) -> bool:
         return self._bytes(value) > _NODE_BYTES

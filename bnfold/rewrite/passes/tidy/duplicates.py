@@ -7,10 +7,10 @@ from hashlib import sha256
 
 import onnx_ir as ir
 
-from bnfold.graph.constants import read_tensor, stored_in
+from bnfold.graph.constants import every_graph, read_tensor, stored_tensors
 from bnfold.graph.nodes import is_needed, op, subgraphs
 from bnfold.graph.operators import RANDOM, Operator
-from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.edit import Edit, Operand
 from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
 
 _SAMPLE = 64  # elements, which tell nearly all weights apart
@@ -18,35 +18,30 @@ _COMMUTING = frozenset({"Add", "And", "Equal", "Mul", "Or"})
 
 
 class ShareWeights(Tidying):
-    """One edit, at a graph's first node, serves the whole graph."""
+    """The numbers stay bit for bit the same, so one edit, at the first node, serves the whole model."""
 
-    name = "sharing the weights around"
+    name = "sharing the weights from"
     op_types = AnyType()
-
-    @cached_property
-    def _done(self) -> set[ir.Graph]:
-        return set()
+    _is_done = False
 
     def plan(self, node: ir.Node) -> Edit | None:
-        if (graph := node.graph) in self._done or graph is None:
+        if self._is_done or node.graph is not self.model.origins.model.graph:
             return None
-        self._done.add(graph)
-        stored = {value: value.const_value for value in graph.initializers.values()}
-        stored |= {n.outputs[0]: stored_in(n) for n in graph if op(n) == "Constant" and self.model.is_editable(n)}
-        unread = [value for value in stored if not is_needed(value)]
-        # A lazy tensor is the result of a rewrite, and would have to be computed just to be compared.
-        tensors = {
-            value: tensor
-            for value, tensor in stored.items()
-            if tensor is not None and not isinstance(tensor, ir.LazyTensor) and self._may_move(value)
-        }
-        twins = {twin: first for first, *others in _equal_groups(tensors) for twin in others}
-        return Edit(replacements=dict(twins), unread=unread) if twins or unread else None
+        self._is_done = True
+        twins: dict[ir.Value, Operand] = {}
+        unread: list[ir.Value] = []
+        for stored in map(stored_tensors, every_graph(self.model.origins.model)):
+            free = {value: tensor for value, tensor in stored.items() if self._may_move(value)}
+            unread += (value for value in free if not value.uses())
+            # A lazy tensor is the result of a rewrite, and would have to be computed just to be compared.
+            tensors = {v: tensor for v, tensor in free.items() if v.uses() and not isinstance(tensor, ir.LazyTensor)}
+            twins |= {twin: first for first, *others in _equal_groups(tensors) for twin in others}
+        return Edit(replacements=twins, unread=unread) if twins or unread else None
 
     def _may_move(self, value: ir.Value) -> bool:
-        is_numbers = self.analysis.is_constant(value) and self.analysis.info(value).dtype != ir.DataType.STRING
-        is_free = not value.is_graph_output() and all(map(self.model.is_editable, value.consumers()))
-        return is_numbers and is_free and bool(value.uses())
+        nodes = filter(None, (value.producer(), *value.consumers())) if self.model.spared else ()
+        is_text = self.analysis.info(value).dtype == ir.DataType.STRING
+        return not is_text and not value.is_graph_output() and all(map(self.model.is_editable, nodes))
 
 
 def _equal_groups(tensors: dict[ir.Value, ir.TensorProtocol]) -> Iterable[list[ir.Value]]:

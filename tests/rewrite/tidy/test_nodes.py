@@ -1,0 +1,109 @@
+"""Idle, dead and repeated nodes, layouts and activations."""
+
+import numpy as np
+import onnx
+import pytest
+from graphs import build, error, folded, left, operators
+from onnx import TensorProto
+from untidy_graphs import untidy_model
+
+import bnfold
+
+
+def last(g, x):
+    return g.Transpose(x, perm=[0, 2, 3, 1])
+
+
+def first(g, x):
+    return g.Transpose(x, perm=[0, 3, 1, 2])
+
+
+def keras_block(g):
+    y = g.Elu(last(g, g.conv(g.image())))
+    z = g.Elu(last(g, g.conv(first(g, y))))
+    return g.conv(first(g, g.Concat(g.Max(g.Add(y, z), g.normal(6)), y, axis=3)), ins=12)
+
+
+def cast_through(g, middle):
+    return g.Tanh(g.Cast(g.Cast(g.image(), to=middle), to=TensorProto.FLOAT))
+
+
+def chosen(g):
+    x = g.image()
+    bodies = {"then_branch": g.body(lambda: g.conv(x)), "else_branch": g.body(lambda: g.bn(g.Tanh(x)))}
+    return g.bn(g.If(g.Equal(g.Shape(x, start=3), [6]), **bodies))
+
+
+def relu6(g, x):
+    return g.Clip(g.Add(x, 3.0), 0.0, 6.0)
+
+
+def on_image(block):
+    return lambda g: block(g, g.image())
+
+
+CASES = {
+    "dead": ("Tanh", on_image(lambda g, x: [g.conv(g.Relu(x)), g.Tanh(x)][1])),
+    "outputs that are the same": ("Identity Tanh", on_image(lambda g, x: [g.Tanh(x), g.Identity(g.Tanh(x))])),
+    "an input as output": ("Identity", lambda g: g.Dropout(g.image())),
+    "a mask that is read": ("Dropout", lambda g: g.Dropout(g.image(), outputs=2)),
+    "resize by 1": ("Tanh", lambda g: g.Tanh(g.Resize(g.image(), "", [1.0] * 4, mode="cubic"))),
+    "resize by a little": ("Resize", lambda g: g.Resize(g.image(), "", [1, 1, 1.1, 1], mode="linear")),
+    "through a wider type": ("Tanh", lambda g: cast_through(g, TensorProto.DOUBLE)),
+    "through a narrower type": ("Cast Cast Tanh", lambda g: cast_through(g, TensorProto.INT32)),
+    "reshapes in a row": ("Reshape", lambda g: g.Unsqueeze(g.Flatten(g.image()), [1])),
+    "keras": ("Add Concat Conv Conv Conv Elu Elu Max", keras_block),
+    "a layout that is an output": (
+        "Relu Transpose",
+        lambda g: [y := g.Relu(last(g, g.image())), first(g, y)],
+    ),
+    "a branch that is always taken": ("Conv", chosen),
+    "computed twice": ("Add Conv", on_image(lambda g, x: g.Add(*[g.Conv(x, np.ones((6, 6, 1, 1))) for _ in "ab"]))),
+    "other settings": ("Elu Elu Sub", on_image(lambda g, x: g.Sub(g.Elu(x), g.Elu(x, alpha=0.5)))),
+    "hard swish": ("HardSwish", on_image(lambda g, x: g.Mul(g.Div(relu6(g, x), 6.0), x))),
+    "hard swish, divided first": ("HardSwish", on_image(lambda g, x: g.Mul(g.Div(x, 6.0), relu6(g, x)))),
+    "hard swish, not divided": ("HardSwish Mul", on_image(lambda g, x: g.Mul(x, relu6(g, x)))),
+    "hard swish by its gate": ("HardSwish", on_image(lambda g, x: g.Mul(x, g.HardSigmoid(x, alpha=1 / 6)))),
+    "another gate": ("HardSigmoid Mul", on_image(lambda g, x: g.Mul(x, g.HardSigmoid(x, alpha=0.1666)))),
+    "hard sigmoid of keras": ("HardSigmoid", lambda g: g.Clip(g.Add(g.Mul(g.image(), 0.2), 0.5), 0.0, 1.0)),
+    "hard sigmoid by min": ("HardSigmoid", lambda g: g.Div(g.Min(g.Relu(g.Add(g.image(), 3.0)), 6.0), 6.0)),
+    "one slope": ("LeakyRelu", lambda g: g.PRelu(g.image(), np.full((6, 1, 1), 0.3))),
+}
+
+
+@pytest.mark.parametrize(("remains", "recipe"), CASES.values(), ids=CASES)
+def test_tidies(remains, recipe):
+    assert left(folded(recipe, merge=False)) == remains
+
+
+def test_equal_weights_are_stored_once():
+    def recipe(g):
+        weight, nearly = np.ones((6, 6, 3, 3)), np.ones((6, 6, 3, 3))
+        nearly[-1, -1, -1, -1] = 2
+        g.const(g.normal(5))
+        return [g.Conv(g.image(), each) for each in (weight, nearly, weight)]
+
+    assert len(folded(recipe).model.graph.initializer) == 2
+
+
+def untidy(g):
+    g.Relu(x := g.image(), name="dead")
+    return g.Add(g.Identity(x, name="idle"), g.Neg(g.Exp(1.0, name="constant")))
+
+
+def test_options_and_count():
+    assert (left(report := folded(untidy)), report.nodes_tidied) == ("Add", 4)
+    assert folded(untidy, tidy=False).model == build(untidy)
+    assert left(folded(untidy, keep=["dead", "idle", "constant"])) == "Add Exp Identity Neg Relu"
+
+
+@pytest.mark.parametrize("seeds", [range(40), range(40, 80)], ids=str)
+def test_random_graphs_keep_their_results_and_lose_most_nodes(seeds):
+    before = after = 0
+    for seed in seeds:
+        result = bnfold.fold(model := untidy_model(seed), verify=False).model
+        onnx.checker.check_model(result, full_check=True)
+        assert error(model, result) < 2e-5 and result.graph.output == model.graph.output, seed
+        assert operators(result).total() <= operators(model).total(), seed
+        before, after = before + operators(model).total(), after + operators(result).total()
+    assert after < before / 3
