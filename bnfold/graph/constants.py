@@ -14,7 +14,6 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Open, fixed, product
 from bnfold.errors import BadInput
 from bnfold.graph.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
-from bnfold.graph.nodes import RESHAPES as RESHAPES
 from bnfold.graph.nodes import attribute, describe, op, peeks, required, roots, subgraphs
 from bnfold.graph.open_sizes import FOLLOWED, OpenSizes
 from bnfold.graph.operators import RANDOM, Operator

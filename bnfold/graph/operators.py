@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 
-from bnfold.graph.nodes import RESHAPES as RESHAPES
-
 # Their results differ from run to run. A Dropout's do in training mode.
 RANDOM = frozenset(
     "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
