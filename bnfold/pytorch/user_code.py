@@ -28,7 +28,8 @@ def blaming(what: str, advice: str = "", failure: type[BadInput] = BadInput) -> 
     except SystemExit as error:
         raise BadInput(f"{what}: it exits. Put a script's own work under `if __name__ == '__main__'`") from error
     except Exception as error:
-        raise failure(f"{what}: {root_cause(error).rstrip('.')}{advice and '. '}{advice}") from error
+        cause = f"{'there is no entry ' if type(error) is KeyError else ''}{root_cause(error).rstrip('.')}"
+        raise failure(f"{what}: {cause}{advice and '. '}{advice}") from error
 
 
 @contextmanager

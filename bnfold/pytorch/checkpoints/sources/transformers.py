@@ -56,7 +56,7 @@ class Transformers(Source):
             return None
         config, name = module.config, module.main_input_name
         is_labelled = config.id2label and config.id2label.get(0) != "LABEL_0"
-        labels = {"id2label": json.dumps(config.id2label)} if is_labelled else {}
+        labels = {"id2label": json.dumps(config.id2label, sort_keys=True)} if is_labelled else {}
         example, notes = _example(config) if name == "pixel_values" else (None, ())
         return Conventions(example, notes, name, prepare=lambda shape: labels)
 

@@ -60,6 +60,7 @@ def test_size_is_the_preprocessors_and_the_class_can_be_chosen(tmp_path, net, se
     ("changes", "message"),
     [
         ({"depths": [2]}, "the folder lacks"),
+        ({"hidden_act": "RELU"}, "no entry 'RELU'"),
         ({"embedding_size": 4}, "other shapes for"),
         ({"architectures": ["ResNetModel"]}, "no place for classifier"),
         ({"architectures": ["pipeline"]}, "has no model 'pipeline'"),

@@ -3,7 +3,6 @@
 import copy
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -14,8 +13,6 @@ import bnfold
 from bnfold import BadInput
 from bnfold.pytorch.checkpoints.sources.ultralytics import Ultralytics
 
-pytestmark = pytest.mark.skipif(not find_spec("ultralytics"), reason="needs ultralytics")
-
 BACKBONE = [[-1, 1, "Conv", [16, 3, 2]], [-1, 1, "Conv", [16, 3, 2]], [-1, 1, "C2f", [16]], [-1, 1, "Conv", [16, 3, 2]]]
 
 
@@ -23,7 +20,10 @@ BACKBONE = [[-1, 1, "Conv", [16, 3, 2]], [-1, 1, "Conv", [16, 3, 2]], [-1, 1, "C
 def ultralytics(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("YOLO_CONFIG_DIR", str(tmp_path_factory.mktemp("settings")))
-        return Ultralytics().library()
+        try:
+            return Ultralytics().library()
+        except BadInput as failure:  # also where OpenCV lacks libGL
+            pytest.skip(str(failure))
 
 
 def checkpoint(ultralytics, folder, head, arguments=()):
@@ -51,7 +51,7 @@ def test_its_own_loader_predicts_the_same_from_the_export(ultralytics, tmp_path,
     torch.testing.assert_close(got.boxes.data, wanted.boxes.data, rtol=1e-3, atol=1e-5)
 
 
-def test_import_neither_reaches_the_network_nor_may_install(tmp_path, monkeypatch):
+def test_import_neither_reaches_the_network_nor_may_install(ultralytics, tmp_path, monkeypatch):
     monkeypatch.delenv("YOLO_OFFLINE", raising=False)
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
     code = (
