@@ -107,7 +107,7 @@ def _set_export_mode(module: Any, defaults: Mapping[str, object]) -> None:
         module.end2end = False  # where `nms` has three values, the head that needs none is used only on request
     head = module.model[-1]
     head.export, head.format, head.max_det = True, "onnx", defaults["max_det"]
-    head.shape, head.shapes = None, []  # what its anchors were last computed for, perhaps in float16
+    head.shape = None  # YOLO computes its anchors anew. RT-DETR keeps the saved ones, as it does in its own loader
     for layer in module.modules():
         if isinstance(layer, nn.Upsample):
             vars(layer).setdefault("recompute_scale_factor", None)
