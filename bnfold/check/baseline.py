@@ -77,7 +77,7 @@ class Baseline:
 
         `names` gives its name for each input of the original.
         """
-        optimising = replace(self.runtime, optimise=True)
+        optimising = replace(self.runtime, optimise=True, pools_memory=False)
         feeds = [{names.get(name, name): array for name, array in sample.items()} for sample in samples]
         try:
             return list(map(optimising.open(file).run, feeds))

@@ -24,8 +24,12 @@ class Difference:
         lengths = zip(*(array.shape for array in arrays), strict=False)
         is_even = all(a.size and a.ndim == arrays[0].ndim and a.dtype.kind == "f" for a in arrays)
         self._axes = {axis: n for axis, (n, *rest) in enumerate(lengths) if is_even and n > 1 and set(rest) <= {n}}
+        is_float = all(array.dtype.kind == "f" for array in arrays)
+        sizes = np.array([self._maxima(np.abs(array)) if is_float else np.ones(1) for array in arrays])
+        self._is_plain = is_float and sizes.max() < -_MASK  # so there is no NaN, infinity or mask to look for
+        if is_float and not self._is_plain:
+            sizes = np.array([self._maxima(_magnitudes(array)) for array in arrays])
         self.gaps = np.array([self.largest_gaps(a, b) for a, b in zip(wanted, got, strict=True)])
-        sizes = np.array([self._sizes(array) for array in arrays])
         # Runtimes compute Sigmoid and its like only to a step of 1, and a layer's dead channels hold nothing but
         # the rounding of the live ones. An output's large columns must not hide its small ones, though.
         whole, step = sizes[:, :1], np.finfo(np.float64 if arrays[0].dtype == np.float64 else np.float32).eps
@@ -40,15 +44,15 @@ class Difference:
         """For one sample, the largest difference in the whole tensor and in each channel."""
         if _layout(wanted) != _layout(got):
             return np.full(1 + sum(self._axes.values()), np.inf)
-        return self._maxima(_gaps(as_array(wanted), as_array(got)))
+        wanted, got = as_array(wanted), as_array(got)
+        if self._is_plain and np.isfinite((maxima := self._maxima(_distances(wanted, got)))[0]):
+            return maxima
+        return self._maxima(_gaps(wanted, got))
 
     def channel(self, column: int) -> str:
         """A column of `errors` after the first, in words."""
         places = ((axis, index) for axis, length in self._axes.items() for index in range(length))
         return "index {1} of axis {0}".format(*next(islice(places, column - 1, None)))
-
-    def _sizes(self, array: Array) -> Array:
-        return self._maxima(_magnitudes(array)) if array.dtype.kind == "f" else np.ones(1)
 
     def _maxima(self, array: Array) -> Array:
         if not self._axes:
@@ -99,23 +103,23 @@ def _gaps(wanted: Array, got: Array) -> Array:
     """How far apart each pair of numbers is: infinitely, if one is NaN or infinite, or if their type is exact."""
     if wanted.dtype.kind != "f":
         return np.where(wanted == got, 0, np.inf)
-    with np.errstate(all="ignore"):
-        gaps = np.asarray(wanted - got)
-        np.abs(gaps, out=gaps)
-        if not np.isfinite(gaps.max(initial=0)):
-            agree = (wanted == got) | (np.isnan(wanted) & np.isnan(got))
-            gaps = np.where(agree, 0, np.where(np.isnan(gaps), np.inf, gaps))
-        if cap := _cap(wanted):  # a masked number is judged by its own size
-            gaps = gaps / np.fmax(np.nan_to_num(wanted, neginf=0) / -cap, 1)
+    agree = (wanted == got) | (np.isnan(wanted) & np.isnan(got))
+    gaps = np.where(agree, 0, np.nan_to_num(_distances(wanted, got), nan=np.inf, posinf=np.inf))
+    if cap := _cap(wanted):  # a masked number is judged by its own size
+        gaps = gaps / np.maximum(np.nan_to_num(wanted, neginf=0) / -max(cap, 1), 1)
     return gaps
+
+
+def _distances(wanted: Array, got: Array) -> Array:
+    with np.errstate(all="ignore"):
+        distances = np.asarray(wanted - got)
+    np.abs(distances, out=distances)
+    return distances
 
 
 def _magnitudes(array: Array) -> Array:
     """Absolute values, in which NaNs, infinities and masks set no size."""
-    magnitudes = np.abs(array)
-    if not magnitudes.max(initial=0) < -_MASK:
-        magnitudes = np.minimum(np.nan_to_num(magnitudes, posinf=0), _cap(array) or np.inf)
-    return np.asarray(magnitudes)
+    return np.asarray(np.minimum(np.nan_to_num(np.abs(array), posinf=0), _cap(array) or np.inf))
 
 
 def _cap(array: Array) -> float | None:

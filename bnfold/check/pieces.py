@@ -22,11 +22,11 @@ class Program:
     """A model's file, from which pieces are cut."""
 
     def __init__(self, file: ModelFile, runtime: Runtime) -> None:
-        self.file, self.runtime = file, runtime
+        self.file, self.runtime = file, replace(runtime, pools_memory=False)
         self.model = onnx.ModelProto.FromString(file.data)  # type: ignore[arg-type]
         self.is_random = _seed(self.model)
         self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
-        self._stored = {*self.weights, *(tensor.values.name for tensor in self.model.graph.sparse_initializer)}
+        self._inputs = {value.name for value in self.model.graph.input} - self.weights.keys()
         self._nodes = list(self.model.graph.node)
         self._makers = {name: index for index, node in enumerate(self._nodes) for name in node.output if name}
 
@@ -46,7 +46,7 @@ class Program:
                 chosen.add(index)
                 for name in _reads(self._nodes[index]):
                     sources.setdefault(name) if name in given else waiting.append(name)
-        inputs = [name for name in sources if name not in self._stored]
+        inputs = [name for name in sources if name in self._inputs or name in self._makers]
         weights = [name for name in sources if name in self.weights]
         return Piece(self, [self._nodes[index] for index in sorted(chosen)], inputs, weights, list(outputs))
 

@@ -32,6 +32,7 @@ class Runtime:
     custom_ops: tuple[str | os.PathLike[str], ...] = ()
     optimise: bool = False
     threads: int = 0  # all cores
+    pools_memory: bool = True  # which pays only in a session that runs many times
 
     def open(self, file: ModelFile) -> "Session":
         options = self._options(file)
@@ -54,6 +55,7 @@ class Runtime:
         options = ort.SessionOptions()
         options.log_severity_level = _SILENT
         options.intra_op_num_threads = self.threads
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = self.pools_memory
         # Threads that spin would take time from whichever session runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not self.optimise:

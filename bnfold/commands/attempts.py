@@ -91,6 +91,7 @@ def rewrite(
         return _gated(report, options), file
     baseline, notes = _prepare_with_baseline(attempt, checking)
 
+    @collector_paused()
     def run(attempt: _Attempt, left_out: Sequence[Fault]) -> tuple[FoldReport, ModelFile, Result]:
         boundaries = Boundaries(attempt.document.model)
         log = attempt.optimise(left_out)
@@ -135,6 +136,7 @@ def dry_run(document: Document, options: Options) -> FoldReport:
     return _gated(attempt.report(log, length(in_pieces(document.model, document.extras))), options)
 
 
+@collector_paused()
 def _prepare_with_baseline(attempt: _Attempt, checking: Checking) -> tuple[Baseline, tuple[str, ...]]:
     """The baseline is the original, unless onnxruntime can load only its conversion to a later opset."""
     document, opset = attempt.document, attempt.analysis.opset
