@@ -57,7 +57,7 @@ class Baseline:
         return Program(self.file, self.runtime)
 
     @cached_property
-    def accepted_samples(self) -> list[Sample]:
+    def _accepted_samples(self) -> list[Sample]:
         """Raises CouldNotVerify if the original does not load or run."""
         return list(self._feeder.samples(self.runtime.open(self.file), self._thorough))
 
@@ -66,7 +66,7 @@ class Baseline:
         if not self._feeder.is_guessing:
             with suppress(LoadFailed, RunFailed):
                 return task(list(self._feeder.samples(None, self._thorough)))
-        samples = self.accepted_samples
+        samples = self._accepted_samples
         try:
             return task(samples)
         except RunFailed as failure:

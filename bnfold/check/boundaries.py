@@ -16,13 +16,13 @@ class Place:
 
     outer: "Place | None"
     holder: str  # the first output of the node that holds a subgraph, or a function's name
-    attribute: str = "function"
+    attribute: str | None = None
 
     def is_within(self, holders: Collection[str | None]) -> bool:
         return self.holder in holders or bool(self.outer and self.outer.is_within(holders))
 
     def __str__(self) -> str:
-        return f"the {self.attribute} of '{self.holder}'"
+        return f"the {self.attribute or 'body'} of '{self.holder}'"
 
 
 def sources_of(node: ir.Node, model: ir.Model) -> list[ir.Value]:

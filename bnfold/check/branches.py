@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx
+from onnx import helper
 
 from bnfold.check.boundaries import Place
 from bnfold.check.pieces import Program
@@ -27,16 +28,15 @@ class _Profiling(Runtime):
 
 
 def coverage(program: Program, samples: Sequence[Feeds]) -> dict[Place, bool]:
-    """For each place that computes something, whether it ran. onnxruntime's profile names the nodes that did."""
-    if not any(
-        attribute.HasField("g") for _, body in _places(program.model) for n in body.node for attribute in n.attribute
-    ):
-        return {place: True for place, _ in _places(program.model) if place}
+    """For each place, whether it ran. Each gets a node of its own, which onnxruntime's profile then names or not."""
+    if not any(place.attribute for place, _ in _places(program.model)):
+        return {place: True for place, _ in _places(program.model)}
     model = onnx.ModelProto.FromString(program.model.SerializeToString())
-    places = [(place, body) for place, body in _places(model) if place]
+    places = list(_places(model))
     for number, (_, body) in enumerate(places):
-        for index, node in enumerate(body.node):
-            node.name = f"<place {number}> {index}"
+        mark, zero = f"<place {number}>", helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
+        body.node.append(helper.make_node("Constant", [], [f"{mark} in"], value=zero))
+        body.node.append(helper.make_node("Neg", [f"{mark} in"], [mark], mark))
     with TemporaryDirectory(prefix="bnfold-") as folder:
         runtime = _Profiling(program.runtime.custom_ops, folder=folder)
         session = runtime.open(replace(program.file, source=model.SerializeToString()))
@@ -47,14 +47,14 @@ def coverage(program: Program, samples: Sequence[Feeds]) -> dict[Place, bool]:
             profile = Path(session.native.end_profiling())
         with profile.open("rb") as events:
             ran = {int(number) for event in events for number in re.findall(rb"<place (\d+)>", event)}
-    computes = (any(node.op_type != "Constant" for node in body.node) for _, body in places)
-    return {place: number in ran for number, (place, _) in enumerate(places) if next(computes)}
+    return {place: number in ran for number, (place, _) in enumerate(places)}
 
 
-def _places(model: onnx.ModelProto) -> Iterator[tuple[Place | None, Body]]:
+def _places(model: onnx.ModelProto) -> Iterator[tuple[Place, Body]]:
     waiting: list[tuple[Place | None, Body]] = [(None, model.graph)]
     waiting += ((Place(None, function.name), function) for function in model.functions)
     for place, body in waiting:
-        yield place, body
+        if place:
+            yield place, body
         for node in body.node:
             waiting += ((Place(place, node.output[0], a.name), a.g) for a in node.attribute if a.HasField("g"))

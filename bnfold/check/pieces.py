@@ -1,8 +1,7 @@
-"""Running a model piece by piece, so that only the tensors around one piece are in memory at a time."""
+"""Cutting pieces out of a model, and running them."""
 
 import math
-import operator
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
@@ -44,29 +43,12 @@ class Program:
                 sources[name] = None
             elif index not in chosen:
                 chosen.add(index)
-                for name in _reads(self._nodes[index]):
-                    sources.setdefault(name) if name in given else waiting.append(name)
+                reads = _reads(self._nodes[index])
+                sources.update(dict.fromkeys(name for name in reads if name in given))
+                waiting += (name for name in reads if name not in given)
         inputs = [name for name in sources if name in self._inputs or name in self._makers]
         weights = [name for name in sources if name in self.weights]
         return Piece(self, [self._nodes[index] for index in sorted(chosen)], inputs, weights, list(outputs))
-
-    def run_in_steps(
-        self, samples: Sequence[Tensors], steps: Sequence[Collection[str]], can_carry: Callable[[str], bool]
-    ) -> Iterator[list[Tensors]]:
-        """For each step, the tensors that it names on every sample. A tensor is let go when no step needs it."""
-        pieces, carried, last_use = [], set[str](), {}
-        for step, names in enumerate(steps):
-            pieces.append(piece := self.piece([name for name in names if name not in carried], carried))
-            carried.update(filter(can_carry, piece.computed))
-            last_use.update(dict.fromkeys([*names, *piece.inputs], step))
-        known = [dict(sample) for sample in samples]
-        for step, piece in enumerate(pieces):
-            later = (name for name in piece.computed if last_use.get(name, step) > step and name in carried)
-            known = list(map(operator.or_, known, piece.with_outputs(later).run(known)))
-            yield known
-            for tensors in known:
-                for name in [name for name in tensors if last_use.get(name, step) <= step]:
-                    del tensors[name]
 
 
 @dataclass(frozen=True)

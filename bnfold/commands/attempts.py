@@ -3,8 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import count
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -12,7 +11,7 @@ from bnfold.check.baseline import Baseline
 from bnfold.check.baseline import Checking as Checking
 from bnfold.check.blame import Fault, narrowed
 from bnfold.check.boundaries import Boundaries
-from bnfold.check.rewrites import Result, check
+from bnfold.check.rewrites import check
 from bnfold.commands.summary import summarise
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.encode import in_memory, in_pieces, length, weight_bytes
@@ -23,7 +22,7 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.history import Rewrite
 from bnfold.graph.interface import unlist_weights
 from bnfold.graph.nodes import all_nodes
-from bnfold.reports import FoldReport, VerifyReport
+from bnfold.reports import FoldReport
 from bnfold.rewrite.driver import Log, optimise
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.prepare import prepare
@@ -34,12 +33,19 @@ _CAREFUL_ROUNDS, _MOST_ROUNDS = 4, 12  # after the careful ones, every suspect i
 _OLDEST_OPSET = 7  # that onnxruntime promises to run
 
 
+@dataclass(frozen=True)
+class _Checked:
+    report: FoldReport
+    file: ModelFile
+    faults: Sequence[Fault]
+
+
 class _Attempt:
     """The steps that a document goes through, each of which edits its model in place."""
 
     @collector_paused()
     def __init__(self, document: Document, options: Options) -> None:
-        self.document, self._options, self.notes = document, options, []
+        self.document, self.options, self.notes = document, options, []
         self._nodes_before = _count_nodes(document.model)
         if unlisted := unlist_weights(document.model):
             self.notes.append(
@@ -53,14 +59,14 @@ class _Attempt:
             unlist_weights(model := reopen(self.document.file).model)
             return model
 
-        self.analysis, notes = prepare(self.document.model, self.analysis, self._options, copy)
+        self.analysis, notes = prepare(self.document.model, self.analysis, self.options, copy)
         self.notes += notes
 
     @collector_paused()
     def optimise(self, left_out: Sequence[Fault] = ()) -> Log:
         _log.info("folding")
         excluded = {rewrite.id: fault.reason for fault in left_out for rewrite in fault.suspects}
-        log = optimise(self.document.model, self.analysis, self._options, excluded)
+        log = optimise(self.document.model, self.analysis, self.options, excluded)
         self.notes += [*_notes_on(left_out), *log.notes]
         return log
 
@@ -91,39 +97,40 @@ def rewrite(
         return _gated(report, options), file
     baseline, notes = _prepare_with_baseline(attempt, checking)
 
-    @collector_paused()
-    def run(attempt: _Attempt, left_out: Sequence[Fault]) -> tuple[FoldReport, ModelFile, Result]:
-        boundaries = Boundaries(attempt.document.model)
-        log = attempt.optimise(left_out)
-        report, file = attempt.write(log, draft)
-        if not left_out:
-            _gated(report, options)
-        _log.info("running both models")
-        try:
-            result = check(baseline, file, log.rewrites, boundaries)
-        except CouldNotVerify as failure:
-            result = Result(VerifyReport.of(failure))
-        return replace(report, verification=result.report, notes=report.notes + notes), file, result
-
-    def again(left_out: Sequence[Fault]) -> tuple[FoldReport, ModelFile, Result]:
+    def again(left_out: Sequence[Fault]) -> _Checked:
         (attempt := _Attempt(reopen(document.file), options)).prepare()
-        return run(attempt, left_out)
+        return _checked(attempt, left_out, baseline, draft)
 
     def faults_without(rewrites: list[Rewrite]) -> Sequence[Fault]:
-        return again([*left_out, Fault("is a suspect", rewrites)])[2].faults
+        return again([*left_out, Fault("is a suspect", rewrites)]).faults
 
     left_out: list[Fault] = []
-    report, file, result = run(attempt, left_out)
-    for number in count():
-        if not any(fault.suspects for fault in result.faults):
-            result.report.require(report)
-            return _gated(report, options), file
-        if number == _MOST_ROUNDS:
+    result = _checked(attempt, left_out, baseline, draft)
+    for number in range(_MOST_ROUNDS):
+        if not (faults := [fault for fault in result.faults if fault.suspects]):
             break
-        left_out += narrowed(result.faults, faults_without) if number < _CAREFUL_ROUNDS else result.faults
-        report, file, result = again(left_out)
-    result.report.require(report)
-    raise CouldNotVerify(f"could not verify: a rewrite {result.faults[0].reason}", replace(report, verification=None))
+        if number < _CAREFUL_ROUNDS:
+            faults = narrowed(faults, faults_without)
+        left_out += faults
+        result = again(left_out)
+    report = replace(result.report, notes=result.report.notes + notes)
+    assert report.verification is not None
+    report.verification.require(report)
+    if faults := [fault for fault in result.faults if fault.suspects]:
+        raise CouldNotVerify(f"could not verify: a rewrite {faults[0].reason}", replace(report, verification=None))
+    return _gated(report, options), result.file
+
+
+@collector_paused()
+def _checked(attempt: _Attempt, left_out: Sequence[Fault], baseline: Baseline, draft: Draft | None) -> _Checked:
+    boundaries = Boundaries(attempt.document.model)
+    log = attempt.optimise(left_out)
+    report, file = attempt.write(log, draft)
+    if not left_out:
+        _gated(report, attempt.options)  # no need to wait for the check
+    _log.info("running both models")
+    result = check(baseline, file, log.rewrites, boundaries)
+    return _Checked(replace(report, verification=result.report), file, result.faults)
 
 
 def dry_run(document: Document, options: Options) -> FoldReport:
