@@ -61,7 +61,8 @@ def doubt(findings: Sequence[Finding], must_follow_inputs: bool = True) -> str |
         if finding.is_nan:
             return f"the output '{name}' was all NaN or infinite{_ADVICE}"
         if finding.is_blank and "head" not in telling:
-            return f"the output '{name}' {'was lost in rounding' if finding.is_excused else 'was empty'}{_ADVICE}"
+            cause = "is decided by rounding, as where scores tie" if finding.is_excused else "was empty"
+            return f"the output '{name}' {cause}{_ADVICE}"
     return None if telling else f"the tensors compared were constant or saturated{_ADVICE}"
 
 

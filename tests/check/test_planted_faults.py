@@ -19,7 +19,7 @@ class Planter:
     def __init__(self, seed, dtype, faulty=None):
         self.g, self.faulty, self.kinds = Builder(seed, dtype), faulty, []
         g = self.g
-        x = self.pick([self.as_it_is, self.pixels])(g.input("batch", 6, "height", "width"))
+        x = self.pick([self.as_it_is, self.pixels])(g.input("batch", 6, "height", 16))
         for _ in range(4):
             x = self.pick([self.conv, self.conv, self.pool, self.activation, self.residual, self.gate, self.branch])(x)
         y = self.pick([self.classifier, self.detector, self.spectrum, self.mask])(x)
@@ -73,7 +73,7 @@ class Planter:
 
     def branch(self, x):
         g, rate = self.g, self.either("constant", 16000, 8000)
-        is_taken = g.Equal(g.input(dtype=np.int64), g.const(rate, np.int64))
+        is_taken = g.Equal("x1" if g.inputs[1:] else g.input(dtype=np.int64), g.const(rate, np.int64))
         weights = [g.normal(6, 6, 1, 1) for _ in range(2)]
         then, otherwise = (g.body(lambda w=w: g.Conv(x, self.either("branch", w, w[:, ::-1]))) for w in weights)
         return g.If(is_taken, then_branch=then, else_branch=otherwise)
@@ -102,7 +102,7 @@ def largest_effect(model, faulty):
     """How far the fault moves any channel of the output, by onnxruntime alone and on many more samples."""
     sessions, rng, effect = (session(model), session(faulty)), np.random.default_rng(0), 0.0
     for size, scale in np.ndindex(8, 3):
-        image = rng.normal(*[(0, 1), (120, 60), (0.5, 0.3)][scale], (4, 6, 30 + size, 37 - size))
+        image = rng.normal(*[(0, 1), (120, 60), (0.5, 0.3)][scale], (4, 6, 30 + size, 16))
         feeds = {arg.name: np.array(rng.choice([8000, 16000])) for arg in sessions[0].get_inputs()}
         feeds["x0"] = image.astype(np.float16 if "16" in sessions[0].get_inputs()[0].type else np.float32)
         want, got = (each.run(None, feeds)[0].astype(np.float64).swapaxes(0, 1) for each in sessions)

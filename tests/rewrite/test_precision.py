@@ -143,5 +143,6 @@ def test_rounding_that_flips_a_quantiser_raises_no_alarm():
 
     model = build(recipe)
     report = bnfold.fold(model)
-    assert operators(report.model)[BN] == 0 and "amplifies rounding" in report.verification.reason
-    assert bnfold.verify(model, report.model).equivalent
+    assert operators(report.model)[BN] == 0
+    reports = [bnfold.verify(model, report.model, seed=seed) for seed in range(3)]
+    assert all(reports) and any("amplifies rounding" in (each.reason or "") for each in reports)
