@@ -1,1 +1,4 @@
-"""Running models with onnxruntime and comparing what they compute."""
+"""Running models with onnxruntime and comparing what they compute.
+
+Three checks share one comparison: `pair` for two models, `rewrites` for a fold, and `reference` for an export.
+"""

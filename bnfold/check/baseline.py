@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TypeVar
 
 from bnfold.check.inputs import Feeder, Sample
-from bnfold.check.pieces import Program
 from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Runtime, Tensors
+from bnfold.check.runtime.pieces import Program
 from bnfold.check.tolerance import Tolerances, check_tolerance
 from bnfold.check.traits import traits_of
 from bnfold.check.user_inputs import ArraysLike, ShapesLike

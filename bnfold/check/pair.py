@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from bnfold.check.baseline import Baseline, Checking
-from bnfold.check.branches import coverage
 from bnfold.check.compare import Experiment, compare
-from bnfold.check.findings import Finding, doubt, verdict
+from bnfold.check.compare.findings import Finding, doubt, verdict
 from bnfold.check.heads import pair_heads
 from bnfold.check.inputs import Sample
+from bnfold.check.inputs.values import landmarks
 from bnfold.check.interface import check_overridable, pair_inputs, pair_outputs
-from bnfold.check.pieces import Program
+from bnfold.check.runtime.branches import coverage
+from bnfold.check.runtime.pieces import Program
 from bnfold.check.tolerance import Tolerances
 from bnfold.check.traits import traits_of
-from bnfold.check.values import landmarks
 from bnfold.files.load import Document
 from bnfold.graph.analysis import Analysis
 from bnfold.reports import VerifyReport

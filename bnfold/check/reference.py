@@ -1,9 +1,9 @@
 """Checking a model against what some other program computed."""
 
 from bnfold.check.compare import Experiment, compare
-from bnfold.check.findings import doubt, verdict
-from bnfold.check.pieces import Program
+from bnfold.check.compare.findings import doubt, verdict
 from bnfold.check.runtime import Feeds, RunFailed, Runtime, Tensors
+from bnfold.check.runtime.pieces import Program
 from bnfold.check.tolerance import Tolerances
 from bnfold.check.traits import traits_of
 from bnfold.errors import CouldNotVerify

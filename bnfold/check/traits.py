@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from bnfold.algebra.dims import Shape
-from bnfold.check.boundaries import sources_of
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import attribute, op, peeks, roots, walk
+from bnfold.graph.nodes import attribute, op, peeks, roots, subgraphs, walk
 from bnfold.graph.view import PRECISION_OF
 
 RANDOM = frozenset("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split())
@@ -38,7 +37,14 @@ class Traits:
         return not self.is_packed and (not self.dtype or self.dtype.numpy().isbuiltin == 1)
 
 
-def is_jump(node: ir.Node, analysis: Analysis) -> bool:
+def sources_of(node: ir.Node, model: ir.Model) -> list[ir.Value]:
+    """What a node's outputs are made of: its inputs, and the results of its subgraphs or its function."""
+    function = model.functions.get(node.op_identifier()) if model.functions else None
+    bodies = subgraphs(node) + ([] if function is None else [function.graph])
+    return [value for value in (*node.inputs, *(v for body in bodies for v in body.outputs)) if value]
+
+
+def _is_jump(node: ir.Node, analysis: Analysis) -> bool:
     if op(node) == "Cast":
         return not analysis.info(node.outputs[0]).dtype.is_floating_point()
     return op(node) in JUMPS or op(node) in RANDOM
@@ -58,7 +64,7 @@ def traits_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Traits]:
         read = sources[1:] if peeks(node, 0) else sources
         data = [source for source in read if source.is_data]
         tolerance = max((source.tolerance for source in data), default=0.0)
-        jumps = any(source.jumps for source in data) or bool(tolerance and is_jump(node, analysis))
+        jumps = any(source.jumps for source in data) or bool(tolerance and _is_jump(node, analysis))
         rankings = frozenset(_ranking(node, analysis)).union(*(source.rankings for source in data))
         is_packed = op(node) in _PACKERS or (op(node) not in _UNPACKERS and any(s.is_packed for s in sources))
         for value in node.outputs:

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from bnfold.check.baseline import Baseline
 from bnfold.check.baseline import Checking as Checking
-from bnfold.check.blame import Fault, narrowed
-from bnfold.check.boundaries import Boundaries
 from bnfold.check.rewrites import check
+from bnfold.check.rewrites.blame import Fault, narrowed
+from bnfold.check.rewrites.boundaries import Boundaries
 from bnfold.commands.summary import summarise
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.encode import in_memory, in_pieces, length, weight_bytes

@@ -71,7 +71,7 @@ def test_memory_does_not_follow_depth(monkeypatch):
 
     run = Session.run
     monkeypatch.setattr(Session, "run", lambda *args: {name: array.copy() for name, array in run(*args).items()})
-    monkeypatch.setattr("bnfold.check.stretches._STRETCH_NUMBERS", 2**20)
+    monkeypatch.setattr("bnfold.check.rewrites.stretches._STRETCH_NUMBERS", 2**20)
     assert peak(24) < 1.3 * peak(8)
 
 
@@ -81,13 +81,14 @@ def test_a_sequence_may_span_stretches(monkeypatch):
         first, second = (g.bn(g.conv(g.SequenceAt(parts, g.const(n, np.int64)))) for n in range(2))
         return g.Mul(first, second)
 
-    monkeypatch.setattr("bnfold.check.stretches._STRETCH_NUMBERS", 1)
+    monkeypatch.setattr("bnfold.check.rewrites.stretches._STRETCH_NUMBERS", 1)
     report = bnfold.fold(build(recipe))
     assert not report.kept and not report.notes
 
 
 def test_an_original_that_is_too_old_to_load_is_checked_as_converted():
-    model = build(lambda g: g.bn(g.conv(g.input(1, 6, 6, 6)), is_test=1), opset=6)
+    model = build(lambda g: g.bn(g.conv(g.input(1, 6, 6, 6)), is_test=1), opset=6, ir_version=3)
+    model.graph.input.extend(Builder().info(weight.name, weight.dims) for weight in model.graph.initializer)
     report = bnfold.fold(model, opset=13)
     assert report.verification.equivalent and not operators(report.model)[BN]
     assert any("cannot load opset 6" in note for note in report.notes)

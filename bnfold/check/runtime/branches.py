@@ -1,7 +1,7 @@
 """Which branches, loop bodies and functions of a model a set of samples reaches."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,11 +10,25 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from bnfold.check.boundaries import Place
-from bnfold.check.pieces import Program
 from bnfold.check.runtime import Feeds, Runtime
+from bnfold.check.runtime.pieces import Program
 from bnfold.files.load import ModelFile
 from bnfold.files.structure import Body
+
+
+@dataclass(frozen=True)
+class Place:
+    """A subgraph or a function, named so that it is found again in another copy of the model."""
+
+    outer: "Place | None"
+    holder: str  # the first output of the node that holds a subgraph, or a function's name
+    attribute: str | None = None
+
+    def is_within(self, holders: Collection[str | None]) -> bool:
+        return self.holder in holders or bool(self.outer and self.outer.is_within(holders))
+
+    def __str__(self) -> str:
+        return f"the {self.attribute or 'body'} of '{self.holder}'"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which numbers are worth feeding to an input, going by what the model does with it first."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,10 @@ _LARGEST_LIST = 8  # of constants in one comparison
 class Normal:
     mean: Array | float = 0.0
     deviation: Array | float = 1.0
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.size(part) and np.isfinite(part).all() for part in (self.mean, self.deviation))
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         mean, deviation = (part if _fits(part, shape) else np.mean(part) for part in (self.mean, self.deviation))
@@ -46,10 +51,12 @@ def implied_range(value: ir.Value, analysis: Analysis) -> Normal | None:
         for node, index in reads(value):
             if op(node) in _MOVERS and not index:
                 waiting.append((node.outputs[0], known, is_moved or op(node) not in _KEEPERS))
-            elif step := _undo(node, index, analysis):
-                mean, deviation = (np.mean(p) if is_moved else p for p in (step.mean, step.deviation))
-                found = Normal(known.mean + known.deviation * mean, known.deviation * deviation)
-                waiting += [] if op(node) == BATCHNORM else [(node.outputs[0], found, is_moved)]
+                continue
+            with suppress(ValueError):  # constants that do not broadcast, which onnxruntime will point out
+                if (step := _undo(node, index, analysis)) and step.is_finite:
+                    mean, deviation = (np.mean(p) if is_moved else p for p in (step.mean, step.deviation))
+                    found = Normal(known.mean + known.deviation * mean, known.deviation * deviation)
+                    waiting += [] if op(node) == BATCHNORM else [(node.outputs[0], found, is_moved)]
     return found
 
 
@@ -80,9 +87,7 @@ def landmarks(value: ir.Value, analysis: Analysis) -> Iterator[float]:
             elif op(node) in _COMPARISONS and (numbers := analysis.constant(operand(node, 1 - index))) is not None:
                 for number in np.unique(numbers)[:_LARGEST_LIST].tolist() if numbers.dtype.kind in "iuf" else ():
                     step = 1 + abs(number) / 2 if is_float else 1
-                    yield from (
-                        (number, number + step) if op(node) == "Equal" else (number + step, number, number - step)
-                    )
+                    yield from (number, number + step, number - step)[: 2 if op(node) == "Equal" else 3]
 
 
 def table_length(value: ir.Value, analysis: Analysis) -> int | None:

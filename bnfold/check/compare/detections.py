@@ -9,7 +9,8 @@ from bnfold.algebra.affine import Array
 from bnfold.check.runtime import Tensors
 from bnfold.check.traits import Traits
 
-_MOST_DETECTIONS = 10_000  # matching takes quadratic time
+_SAME = 1e-4  # rows that are this near, relative to each column's size, have kept their place
+_MOST_WORK = 10**9  # numbers compared, as matching takes quadratic time
 
 
 def in_same_order(wanted: Tensors, got: Tensors, traits: Mapping[str, Traits]) -> Tensors:
@@ -37,7 +38,7 @@ def _leading(shape: tuple[int, ...], rankings: frozenset[int | None]) -> tuple[i
     axes = [axis for axis, length in enumerate(shape) if length in rankings]
     if None in rankings and shape:
         axes.append(int(len(shape) > 2))
-    return shape[: axes[0] + 1] if axes and shape[axes[0]] <= _MOST_DETECTIONS else ()
+    return shape[: axes[0] + 1] if axes else ()
 
 
 def _match(wanted: Array, got: Array) -> Array:
@@ -45,10 +46,11 @@ def _match(wanted: Array, got: Array) -> Array:
     wanted, got = np.nan_to_num(wanted, posinf=0, neginf=0), np.nan_to_num(got, posinf=0, neginf=0)
     sizes = np.abs(wanted).max(axis=0)
     wanted, got = (rows / np.where(sizes, sizes, 1) for rows in (wanted, got))
-    order, taken = np.arange(len(wanted)), np.zeros(len(wanted))
-    for row in order.copy():
-        order[row] = np.argmin(np.abs(got - wanted[row]).sum(axis=1) + taken)
-        taken[order[row]] = np.inf
+    order, moved = np.arange(len(wanted)), np.flatnonzero(np.abs(got - wanted).max(axis=1) > _SAME)
+    free, taken = got[moved], np.zeros(len(moved))
+    for row in moved if len(moved) * free.size <= _MOST_WORK else ():
+        nearest = np.argmin(np.abs(free - wanted[row]).sum(axis=1) + taken)
+        order[row], taken[nearest] = moved[nearest], np.inf
     # Callers rely on the best coming first, so what is sorted must stay sorted.
-    is_sorted = (np.diff(wanted, axis=0) <= 0).all(axis=0) & (np.abs(got[order] - wanted) < 1e-3).all(axis=0)
-    return np.arange(len(wanted)) if (np.abs(got - wanted)[:, is_sorted] > 1e-2).any() else order
+    is_sorted = (np.diff(wanted, axis=0) <= 0).all(axis=0)
+    return np.arange(len(wanted)) if (np.abs(got - wanted)[:, is_sorted] > 100 * _SAME).any() else order

@@ -9,17 +9,15 @@ import onnx_ir as ir
 
 from bnfold import limits
 from bnfold.check import sizes
-from bnfold.check.cases import Case, cases
-from bnfold.check.draws import INTEGER_RANGES, Source
+from bnfold.check.inputs.cases import Case, cases
+from bnfold.check.inputs.declared import BATCH, describe, with_rank
+from bnfold.check.inputs.sources import INTEGER_RANGES, Source
+from bnfold.check.inputs.values import PIXELS
 from bnfold.check.runtime import Feeds, RunFailed, Session
 from bnfold.check.user_inputs import ArraysLike, Input, ShapesLike, Unnamed, batches_for, bind, by_name, parse_shapes
-from bnfold.check.values import PIXELS
 from bnfold.errors import BadInput, CouldNotVerify
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
-
-_BATCH = Unnamed("", 0)
-_NAMELESS = ("", "?", "none", "-1", "0")
 
 
 @dataclass(frozen=True)
@@ -51,17 +49,16 @@ class Feeder:
             raise BadInput("the seed must not be negative")
         _check_size("a tensor of the model", analysis.largest_bytes(), limits.ACTIVATION_BYTES)
         values = {str(value.name): value for value in fed_inputs(graph)}
-        inner_names = {str(dim) for value in values.values() for dim in list(value.shape or ())[1:]}
-        inputs = {name: _describe(value, analysis, inner_names) for name, value in values.items()}
+        inputs = describe(values, analysis)
         self._seed, self._sizes = seed, dict[str | Unnamed, int]()
         for name, dims in by_name(parse_shapes(shapes), inputs, "--input-shape"):
             inputs[name] = bind(name, inputs[name], dims, self._sizes)
         self._given = batches_for(inputs, arrays)
         for name, (first, *_) in self._given.items():
             inputs[name] = bind(name, inputs[name], first.shape, self._sizes)
-        self._random = {name: _with_rank(name, spec) for name, spec in inputs.items() if name not in self._given}
+        self._random = {name: with_rank(name, spec) for name, spec in inputs.items() if name not in self._given}
         self._sources = {
-            name: Source.of(values[name], analysis, set(spec.dims or ()) <= {1, _BATCH}, more_landmarks.get(name, ()))
+            name: Source.of(values[name], analysis, set(spec.dims or ()) <= {1, BATCH}, more_landmarks.get(name, ()))
             for name, spec in self._random.items()
         }
 
@@ -103,7 +100,7 @@ class Feeder:
         return planned + [Case()] * (max(map(len, self._given.values()), default=1) - len(planned))
 
     def _open(self, spec: Input) -> list[str | Unnamed]:
-        return [dim for dim in spec.dims or () if not isinstance(dim, int) and dim not in (_BATCH, *self._sizes)]
+        return [dim for dim in spec.dims or () if not isinstance(dim, int) and dim not in (BATCH, *self._sizes)]
 
     def _first_guesses(self) -> Iterator[_Guess]:
         """What is open in inputs after the first, such as a recurrent state, may be the batch on another axis."""
@@ -111,9 +108,9 @@ class Feeder:
         everything = list(dict.fromkeys(dim for part in dims for dim in part))
         has_integers = any(source.is_guessed for source in self._sources.values())
         for others in [everything, *(dims[:1] if len(dims) > 1 else [])]:
-            batches = [_BATCH, *(dim for dim in everything if dim not in others)]
+            batches = [BATCH, *(dim for dim in everything if dim not in others)]
             for number, choice in enumerate(sizes.first_guesses(batches, others)):
-                choice |= dict.fromkeys(batches, self._sizes.get(_BATCH, 1))
+                choice |= dict.fromkeys(batches, self._sizes.get(BATCH, 1))
                 for integers in INTEGER_RANGES if has_integers else INTEGER_RANGES[:1]:
                     guess = _Guess(choice, batches, integers)
                     if not number or self._bytes(guess) <= limits.GENERATED_INPUT_BYTES // 64:
@@ -155,20 +152,3 @@ def _check_size(what: str, size: float, limit: int) -> None:
         raise CouldNotVerify(
             f"{what} would take {size / limits.GIB:,.1f} GiB, and the limit is {limit // limits.GIB} GiB"
         )
-
-
-def _describe(value: ir.Value, analysis: Analysis, inner_names: set[str]) -> Input:
-    dtype, shape = analysis.info(value)
-    if not dtype:
-        raise CouldNotVerify(f"the input '{value.name}' is not a tensor, and only tensors can be fed")
-    dims: list[int | str | Unnamed] = []
-    for axis, dim in enumerate(shape or ()):
-        name = str(value.shape[axis]) if value.shape is not None else ""
-        is_named = name.lower() not in _NAMELESS and (axis or name in inner_names)
-        unnamed = Unnamed(str(value.name), axis) if axis else _BATCH
-        dims.append(dim if isinstance(dim, int) else name if is_named else unnamed)
-    return Input(dtype.numpy(), None if shape is None else tuple(dims))
-
-
-def _with_rank(name: str, spec: Input) -> Input:
-    return replace(spec, dims=(_BATCH, Unnamed(name, 1))) if spec.dims is None else spec

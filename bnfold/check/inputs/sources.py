@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.check.values import Normal, Range, implied_range, landmarks, table_length
+from bnfold.check.inputs.values import Normal, Range, implied_range, landmarks, table_length
 from bnfold.graph.analysis import Analysis
 
 INTEGER_RANGES = (range(10), range(2), range(1, 2), range(1))  # indices must stay within tables of unknown size

@@ -7,15 +7,15 @@ from functools import partial
 import onnx_ir as ir
 
 from bnfold.check.baseline import Baseline
-from bnfold.check.blame import Fault
-from bnfold.check.boundaries import Boundaries
-from bnfold.check.branches import coverage
 from bnfold.check.compare import Experiment, compare
-from bnfold.check.findings import Finding, verdict
+from bnfold.check.compare.findings import Finding, verdict
 from bnfold.check.inputs import Sample
-from bnfold.check.pieces import Program
+from bnfold.check.rewrites.blame import Fault
+from bnfold.check.rewrites.boundaries import Boundaries
+from bnfold.check.rewrites.stretches import compare_in_stretches
 from bnfold.check.runtime import Feeds, LoadFailed, Tensors
-from bnfold.check.stretches import compare_in_stretches
+from bnfold.check.runtime.branches import coverage
+from bnfold.check.runtime.pieces import Program
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.load import ModelFile
 from bnfold.graph.history import Rewrite

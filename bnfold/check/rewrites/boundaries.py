@@ -2,34 +2,13 @@
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from bnfold.check.runtime.branches import Place
+from bnfold.check.traits import sources_of
 from bnfold.graph.history import Rewrite
-from bnfold.graph.nodes import all_nodes, subgraphs
-
-
-@dataclass(frozen=True)
-class Place:
-    """A subgraph or a function, named so that it is found again in another copy of the model."""
-
-    outer: "Place | None"
-    holder: str  # the first output of the node that holds a subgraph, or a function's name
-    attribute: str | None = None
-
-    def is_within(self, holders: Collection[str | None]) -> bool:
-        return self.holder in holders or bool(self.outer and self.outer.is_within(holders))
-
-    def __str__(self) -> str:
-        return f"the {self.attribute or 'body'} of '{self.holder}'"
-
-
-def sources_of(node: ir.Node, model: ir.Model) -> list[ir.Value]:
-    """What a node's outputs are made of: its inputs, and the results of its subgraphs or its function."""
-    function = model.functions.get(node.op_identifier()) if model.functions else None
-    bodies = subgraphs(node) + ([] if function is None else [function.graph])
-    return [value for value in (*node.inputs, *(v for body in bodies for v in body.outputs)) if value]
+from bnfold.graph.nodes import all_nodes
 
 
 class Boundaries:

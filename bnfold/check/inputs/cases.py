@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from bnfold.check.values import PIXELS, STANDARD, UNIT, Range
+from bnfold.check.inputs.values import PIXELS, STANDARD, UNIT, Range
 
 _MOST_SETTINGS = 32
 _SETTINGS_IN_FULL = 4  # this many are tried with every range and size

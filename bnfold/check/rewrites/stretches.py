@@ -8,11 +8,11 @@ import numpy as np
 
 from bnfold.check.baseline import Baseline
 from bnfold.check.compare import Experiment, compare
-from bnfold.check.difference import as_array
-from bnfold.check.findings import Finding
-from bnfold.check.pieces import Piece, Program
+from bnfold.check.compare.difference import as_array
+from bnfold.check.compare.findings import Finding
 from bnfold.check.runtime import Feeds, Tensors
-from bnfold.check.steps import Steps
+from bnfold.check.runtime.pieces import Piece, Program
+from bnfold.check.runtime.steps import Steps
 from bnfold.check.traits import Traits
 from bnfold.reports.verify import Role
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from bnfold.algebra.affine import Array
-from bnfold.check.difference import as_array
+from bnfold.check.compare.difference import as_array
 from bnfold.check.runtime import Feeds
 from bnfold.reports import Comparison, VerifyReport
 
@@ -71,8 +71,8 @@ def verdict(
 ) -> VerifyReport:
     comparisons = [finding.comparison for finding in findings]
     excused = [
-        f"'{finding.comparison.tensor}' differs {_amount(finding)}, but the model amplifies rounding: noise of"
-        " rounding's size moves it as much"
+        f"the model amplifies rounding: '{finding.comparison.tensor}' differs {_amount(finding)}, and rounding noise"
+        " alone moves it as much"
         for finding in findings
         if finding.is_excused
     ]
@@ -91,5 +91,5 @@ def verdict(
 
 def _amount(finding: Finding) -> str:
     if (error := finding.comparison.error) == np.inf:
-        return "in its shape, type, NaNs or whole numbers"
+        return "in places" if finding.is_excused else "in its shape, type, NaNs or exact values"
     return f"by {error:.1e}" + (f" of the values at {finding.channel}" if finding.channel else "")

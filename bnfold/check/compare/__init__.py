@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.check.detections import in_same_order
-from bnfold.check.difference import Difference, mean_error
-from bnfold.check.findings import Finding
-from bnfold.check.noise import add_noise
-from bnfold.check.pieces import Piece
-from bnfold.check.runtime import RunFailed, Tensors
+from bnfold.algebra.affine import Array
+from bnfold.check.compare.detections import in_same_order
+from bnfold.check.compare.difference import Difference, mean_error
+from bnfold.check.compare.findings import Finding
+from bnfold.check.compare.noise import add_noise
+from bnfold.check.runtime import LoadFailed, RunFailed, Tensors
+from bnfold.check.runtime.pieces import Piece
 from bnfold.check.tolerance import Tolerances
 from bnfold.reports.verify import Comparison, Role
 
@@ -41,21 +42,23 @@ def compare(
     """Compare the tensors named in `roles`, over all samples."""
 
     def ordered(reference: Tensors, tensors: Tensors) -> Tensors:
-        outputs = {name: tensors[name] for name, role in roles.items() if role == "output"}
-        return tensors | in_same_order(reference, outputs, tolerances.traits)
+        ends = {name: tensors[name] for name, role in roles.items() if role != "boundary"}
+        return tensors | in_same_order(reference, ends, tolerances.traits)
 
     got = [ordered(*pair) for pair in zip(wanted, got, strict=True)]
     pairs = [
         _Pair(name, role, [sample[name] for sample in wanted], [sample[name] for sample in got], tolerances)
         for name, role in roles.items()
     ]
+    # A user's tolerance says how much rounding to expect, but larger noise is safe only where it caps the error.
+    least = (tolerances.explicit or 0) / 2 * all(map(tolerances.is_binding, roles))
     for sample, (given, plain) in enumerate(zip(experiment.given, experiment.plain, strict=True)):
         for draw in range(_DRAWS):
             if not (waiting := [pair for pair in pairs if pair.needs_draw(sample, draw)]):
                 break
             try:
-                (noisy,) = experiment.piece.run([given], partial(add_noise, tolerances=tolerances, draw=draw))
-            except RunFailed:  # noise changed a shape, say, and that explains nothing
+                (noisy,) = experiment.piece.run([given], partial(add_noise, tolerances.traits, least, draw))
+            except (LoadFailed, RunFailed):  # noise changed a shape, say, and that explains nothing
                 continue
             noisy = ordered(plain, noisy)
             for pair in waiting:
@@ -83,16 +86,16 @@ class _Pair:
         self._moved_means[sample] = max(self._moved_means[sample], mean_error(plain, noisy))
 
     def needs_draw(self, sample: int, draw: int) -> bool:
-        unexplained = self._unexplained(_MARGIN).any(axis=1)
-        if self._is_final or unexplained[:sample].any() or not unexplained[sample]:
+        unexplained = self._unexplained(_MARGIN)
+        if self._is_final or unexplained[:sample].any() or not unexplained[sample].any():
             return False
         is_smooth = not self._jumps and np.isfinite(self._difference.gaps[sample, 0])
         return not (is_smooth and draw >= _FEWEST_DRAWS and self._unexplained(_HOPELESS)[sample].any())
 
-    def _unexplained(self, margin: float) -> Any:
+    def _unexplained(self, margin: float) -> Array:
         """One number that noise moves a long way must not excuse many, so the average counts too."""
         on_average = self._over[:, 0] & (self._means > margin * self._moved_means)
-        return self._over & ((self._difference.gaps > margin * self._moved) | on_average[:, None])
+        return np.asarray(self._over & ((self._difference.gaps > margin * self._moved) | on_average[:, None]))
 
     def finding(self) -> Finding:
         errors, unexplained = self._difference.errors, self._unexplained(_MARGIN)

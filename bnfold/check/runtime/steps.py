@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from bnfold.check.pieces import Piece, Program
 from bnfold.check.runtime import Tensors
+from bnfold.check.runtime.pieces import Piece, Program
 
 
 class Steps:
