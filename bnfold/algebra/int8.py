@@ -15,7 +15,7 @@ from bnfold.algebra.norm import Norm
 
 _REACH = 4.0  # deviations from the mean to the largest value
 _MOST_EQUALISING = 4  # more would trade the weights' trouble for the same in the activations
-_ROWS = 64  # output channels that stand for all of a layer's
+_ROWS = 32  # output channels that stand for all of a layer's
 
 
 def rectified(levels: Affine) -> Affine:
@@ -30,9 +30,9 @@ def rectified(levels: Affine) -> Affine:
 def input_loss(layer: Linear, levels: Affine) -> float:
     """For a layer that has taken maps in on its inputs, which had `levels` before that."""
     groups, outputs, inputs = layer.weights.shape[:3]
-    rows = np.abs(layer.weights.read()[:, :: -(-outputs // _ROWS)], dtype=np.float64)
-    rows = rows.reshape(*rows.shape[:3], -1)
-    peaks, energies = rows.max(-1), np.einsum("goik,goik->goi", rows, rows)
+    rows = layer.weights.read()[:, :: -(-outputs // _ROWS)]
+    taps = np.abs(np.moveaxis(rows.reshape(*rows.shape[:3], -1), -1, 0), dtype=np.float64, order="C")
+    peaks, energies = taps.max(0), np.square(taps).sum(0)
     deviation, mean, scale, shift = (
         np.broadcast_to(part, layer.inputs).reshape(groups, 1, inputs)
         for part in (*levels.channels(layer.axis, layer.inputs), layer.in_scale, layer.in_shift)
@@ -43,7 +43,7 @@ def input_loss(layer: Linear, levels: Affine) -> float:
     def noises(scale: Array, deviation: Array, mean: Array) -> Array:
         """With one step for all the weights, and with one for each output channel."""
         from_input = _span(deviation, mean) ** 2 * (energies * scale**2).sum(-1)
-        spans, power = 2 * (peaks * abs(scale)).max(-1), rows.shape[-1] * (deviation**2 + mean**2).sum(-1)
+        spans, power = 2 * (peaks * abs(scale)).max(-1), len(taps) * (deviation**2 + mean**2).sum(-1)
         return np.array([(importance * (from_input + span**2 * power)).sum() for span in (spans.max(), spans)])
 
     moved = (np.where(scale == 0, 0, part / scale) for part in (deviation, mean - shift))
@@ -70,10 +70,9 @@ def tensor_loss(norm: Norm, step: Affine) -> float:
 
 def equalising_scale(first: Linear, second: Linear) -> Array:
     """For the channels between two layers, so that each has the same range in the weights of both."""
-    weights = second.weights.read()
-    rows = np.maximum(weights.max(kernel := tuple(range(3, weights.ndim))), -weights.min(kernel))
-    factor = abs(second.factor()).reshape(second.factor().shape[:3])
-    scale = np.sqrt((rows * factor).max(1).ravel() / (first.weights.peaks * abs(first.out_scale)))
+    weights = np.multiply(second.weights.read(), second.factor(), dtype=np.float32)
+    columns = np.abs(weights, out=weights).max(1).reshape(second.inputs, -1).max(1)
+    scale = np.sqrt(columns / (first.weights.peaks * abs(first.out_scale)))
     is_alive = np.isfinite(scale) & (scale > 0)
     typical = np.median(scale[is_alive]) if is_alive.any() else 1
     return np.where(is_alive, np.clip(scale / typical, 1 / _MOST_EQUALISING, _MOST_EQUALISING), 1)

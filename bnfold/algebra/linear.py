@@ -85,11 +85,10 @@ class Linear:
 
     def cancelled(self) -> Array:
         """How large the terms are that each output adds up only for the bias to take them away again."""
-        squares = np.broadcast_to(self.in_shift**2, self.inputs).reshape(self.groups, -1)
-        weights = self.weights.read().reshape(*self.weights.shape[:3], -1)
-        return np.asarray(
-            abs(self.out_scale) * np.sqrt(np.einsum("goik,goik,gi->go", weights, weights, squares)).ravel()
-        )
+        weights = np.square(self.weights.read(), dtype=np.float32).reshape(*self.weights.shape[:2], -1)
+        shifts = np.square(np.broadcast_to(self.in_shift, self.inputs), dtype=np.float32)
+        sums = weights @ shifts.repeat(math.prod(self.window.kernel)).reshape(self.groups, -1, 1)
+        return np.asarray(abs(self.out_scale) * np.sqrt(sums.ravel()))
 
     def response(self, level: Array) -> Array | float:
         """What the weights make of an input that is constant in each channel."""

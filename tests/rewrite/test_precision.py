@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from graphs import BN, MIXED, build, folded, left, operators, session
 from onnx import TensorProto, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import bnfold
 
@@ -53,6 +54,42 @@ def test_a_rescaled_float16_tensor_that_would_overflow_is_noticed():
     assert "failed its check" in kept.detail
 
 
+def halves(*shape, size=1.0, mean=0.0):
+    return np.random.default_rng(0).normal(mean, size, shape).astype(np.float16)
+
+
+HALF_RANGES = {
+    "weights for loud audio": (
+        lambda g: g.Conv(g.Div(g.input(1, 6, 64), 32768.0), g.normal(6, 6, 9) / 80, g.positive(6) / 20),
+        halves(1, 6, 64, size=8000),
+    ),
+    "a sum of pixels": (
+        lambda g: g.dense(g.ReduceSum(g.Div(g.input(1, 6, 32, 32), 255.0), [2, 3], keepdims=0)),
+        halves(1, 6, 32, 32, size=30, mean=128),
+    ),
+    "a square of small numbers": (
+        lambda g: g.dense(g.Mul(y := g.Mul(g.input(2, 6), 200.0), y)),
+        halves(2, 6, size=2e-4),
+    ),
+    "two gains that each pass": (
+        lambda g: g.Mul(g.ReduceMean(g.Mul(g.Relu(g.Gemm(g.input(1, 6), -np.eye(6))), 12.0), [0]), 12.0),
+        np.float16([[-1, 2000] * 3]),
+    ),
+}
+
+
+@pytest.mark.parametrize(("recipe", "x"), HALF_RANGES.values(), ids=HALF_RANGES)
+def test_float16_stays_in_range_for_the_inputs_that_a_model_implies(recipe, x):
+    """onnx's own evaluator really computes in float16, as accelerators do."""
+    model = build(recipe, dtype=np.float16)
+    result = bnfold.fold(model, verify=False, float_only=True, shrink=False).model
+    evaluator = ReferenceEvaluator(result)
+    tensors = evaluator.run(None, {"x0": x}, intermediate=True)
+    (want,) = ReferenceEvaluator(model).run(None, {"x0": x})
+    assert all(np.isfinite(tensor).all() for tensor in tensors.values() if tensor is not None)
+    np.testing.assert_allclose(tensors[evaluator.output_names[0]], want, atol=4e-3 * np.abs(want).max())
+
+
 def test_mixed_precision_is_judged_by_its_coarser_type():
     def recipe(g):
         half = g.Conv(g.Cast(g.image(), to=TensorProto.FLOAT16), g.const(g.normal(6, 6, 3, 3), np.float16))
@@ -69,6 +106,12 @@ def off_centre(g, x):
 LOSSY = {
     "a large mean before a layer": lambda g: g.dense(off_centre(g, g.input(2, 6))),
     "the same as arithmetic": lambda g: g.dense(g.Div(g.Sub(g.input(2, 6), 300.0), 0.03)),
+    "a small result that only the next map shows": lambda g: g.Div(
+        g.MatMul(g.Sub(g.input(2, 6), 300.0), g.normal(6, 6) / 9), 0.03
+    ),
+    "or the next BatchNorm": lambda g: g.BatchNormalization(
+        g.MatMul(g.Sub(g.input(2, 6), 300.0), g.normal(6, 6) / 9), np.ones(6), *np.zeros((2, 6)), np.full(6, 1e-5)
+    ),
     "a narrowing cast": lambda g: g.Gemm(
         g.Cast(g.bn(g.input(2, 6), variance=1e6), to=TensorProto.FLOAT16), g.const(g.normal(6, 6), np.float16)
     ),
@@ -81,7 +124,8 @@ def test_data_far_from_zero_keeps_its_digits(recipe):
     model = build(recipe)
     x = np.random.default_rng(0).normal(*((0, 3e4) if "Cast" in operators(model) else (300, 0.03)), (2, 6))
     x[0, 0] *= 1 if x.min() > 0 else 100
-    (want,), (got,) = (session(each).run(None, {"x0": np.float32(x)}) for each in (model, bnfold.fold(model).model))
+    result = bnfold.fold(model, verify=False, float_only=True).model
+    (want,), (got,) = (session(each).run(None, {"x0": np.float32(x)}) for each in (model, result))
     np.testing.assert_allclose(got, want, atol=2e-5 * np.abs(want).max())
 
 
@@ -111,6 +155,10 @@ def test_a_scale_goes_into_per_channel_scales():
     original = build(lambda g: g.bn(quantised_conv(g, g.image())))
     assert left(report) == "Conv DequantizeLinear"
     assert original.graph.initializer[0] in report.model.graph.initializer
+
+
+def test_two_scales_go_into_one_quantiser():
+    assert left(folded(lambda g: g.bn(g.bn(quantised_conv(g, g.image()))))) == "Conv DequantizeLinear"
 
 
 QUANTISED_TRAPS = {

@@ -42,7 +42,7 @@ def check_norm(analysis: Analysis, node: ir.Node) -> None:
     channels = shape[1] if len(shape) > 1 and isinstance(shape[1], int) else None
     for name, value in zip(_PARAMETERS, filter(None, node.inputs[1:]), strict=True):
         if analysis.is_constant(value) and (found := analysis.shape(value)) is not None:
-            if found != (channels or (found or (1,))[0],):
+            if found != (channels or (found or (1,))[0] or 1,):
                 expected = f"its input has {channels} on axis 1" if channels else "it must be a vector"
                 raise BadInput(f"{describe(node)} has a {name} of the wrong length: {list(found)}, where {expected}")
             channels = found[0] if isinstance(found[0], int) else None

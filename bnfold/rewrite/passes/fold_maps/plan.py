@@ -6,7 +6,6 @@ maps by others that give the same result. So whatever the order, a plan with no 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
@@ -14,20 +13,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.affine import IDENTITY, Affine, Array, along
+from bnfold.algebra.affine import IDENTITY, Affine, Array
 from bnfold.algebra.blocked import Blocked, Cause
-from bnfold.algebra.linear import Linear
-from bnfold.graph.nodes import BATCHNORM, SUMS, attribute, op, readers, reads, required
-from bnfold.graph.ops.layers import needs_add
+from bnfold.graph.nodes import BATCHNORM, SUMS, op, reads, required
 from bnfold.graph.ops.layouts import RECURRENT
-from bnfold.graph.ops.maps import ARITHMETIC
-from bnfold.graph.ops.projections import data_index, weights_of
-from bnfold.graph.ops.quantised import Narrow
-from bnfold.graph.view import ABSORBERS, ModelView, Parameters
+from bnfold.graph.view import ABSORBERS, ModelView
 from bnfold.rewrite.edit import Edge, Edit
-from bnfold.rewrite.growth import notes_on_copies
 from bnfold.rewrite.options import Options
-from bnfold.rewrite.passes.fold_maps.bounds import check_cancellation, check_undo, gain_without
+from bnfold.rewrite.passes.fold_maps.absorbers import Absorbers
+from bnfold.rewrite.passes.fold_maps.bounds import check_undo, gain_without
 from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
 from bnfold.rewrite.passes.fold_maps.rules import RULES, Maps, Moves, Site
 
@@ -59,7 +53,7 @@ class Plan:
         self.norm = self._model.norm(start) if op(start) == BATCHNORM else None
         self._at = start  # the node that a Blocked speaks of
         self._doubt: Blocked | None = None
-        self._constants: dict[Edge, Array] = {}
+        self._absorbers = Absorbers(self._model, self.edit, start, self.norm)
         self._backward: dict[Edge, Affine] = {}
         self._forward: dict[ir.Node, Maps] = {}
         self._queue: list[tuple[int, float, int, ir.Node, int | None]] = []
@@ -77,7 +71,9 @@ class Plan:
                 elif index is not None and (step := self._backward.pop((node, index), None)):
                     self._pull(node, index, step)
             if is_done := not (self._backward or any(self._forward.values())):
-                self._finish()
+                for node in self._absorbers.nodes:
+                    self._at = node
+                    self._absorbers.finish(node)
         except Blocked as blocked:
             raise self._located(blocked) from None
         if obstacle := self._doubt if is_done else self._dead_end():
@@ -149,7 +145,7 @@ class Plan:
         """Make a tensor's producer apply the map, and the tensor's other readers undo it."""
         self._at, value = reader, required(reader, index)
         if self._analysis.is_constant(value):
-            return self._absorb_in_constant((reader, index), step)
+            return self._absorbers.absorb_in_constant((reader, index), step)
         if (producer := value.producer()) is None:
             raise Blocked(f"reads '{value.name}', an input of its graph", Cause.INTERFACE)
         if not step.fits(self._analysis.shape(value)):
@@ -202,66 +198,12 @@ class Plan:
         self._model.check_editable(node)
         if node in self._sweep.idioms:
             raise Blocked(self._sweep.idioms[node])
+        site = Site(self._model, node, forward, self._if_exact)
         if kind in ABSORBERS or (forward and kind in RECURRENT):
-            return self._absorb(node, maps, forward)
+            return self._apply(node, self._absorbers.absorb(site, maps))
         if node.op_type in _QUANTISERS:
             raise Blocked("quantises an activation", Cause.QUANTISED)
         if kind not in RULES:
             raise Blocked("has no rule for a scale or a shift", Cause.INEXACT if kind else Cause.UNKNOWN)
         self._model.precision(node.outputs[0])
-        self._apply(node, RULES[kind](Site(self._model, node, forward, self._if_exact), maps))
-
-    def _absorb(self, node: ir.Node, maps: Maps, forward: bool) -> None:
-        old = self.edit.parameters.get(node) or self._model.parameters(node)
-        if set(maps) != {index := data_index(self._analysis, node) if forward else 0}:
-            raise Blocked("uses the tensor as a parameter")
-        step = maps[index].rearranged(np.transpose, 2) if forward and attribute(node, "transA") else maps[index]
-        new = old.before(step) if forward else old.after(step)
-        if forward and step.shifts and isinstance(new, Linear):
-            with self._if_exact():
-                check_cancellation(self._model, self.norm, node, new)
-            if self._gains_add(node, new) and self._has_bias_add(node):
-                self._apply(node, Moves(outputs={0: along(new.axis, shift=new.bias)}))
-                new = replace(new, bias=np.zeros_like(new.bias))
-        self.edit.parameters[node] = new
-
-    def _gains_add(self, node: ir.Node, parameters: Parameters) -> bool:
-        return isinstance(parameters, Linear) and needs_add(self._analysis, node, parameters)
-
-    def _needs_new_weights(self, node: ir.Node, new: Linear) -> bool:
-        old = self._model.linear(node)
-        is_scaled = (new.in_scale != old.in_scale).any() or (new.out_scale != old.out_scale).any()
-        return not isinstance(new.weights, Narrow) and bool(is_scaled or self._gains_add(node, new))
-
-    def _has_bias_add(self, node: ir.Node) -> bool:
-        following = readers(node.outputs[0])
-        return [op(n) for n in following] == ["Add"] and any(map(self._analysis.is_constant, following[0].inputs))
-
-    def _absorb_in_constant(self, edge: Edge, step: Affine) -> None:
-        old = self._constants[edge] if edge in self._constants else self._analysis.recipe(required(*edge))()
-        may_grow = op(edge[0]) in ARITHMETIC or op(edge[0]) == "Sum"
-        sizes = {axis - old.ndim: length for axis, length in enumerate(old.shape) if length > 1}
-        if not (step.fits(old.shape) or (may_grow and sizes.items() <= step.sizes.items())):
-            raise Blocked("has a constant that varies along another axis")
-        self._constants[edge] = step(old)
-
-    def _rewrite(self, weights: ir.Value) -> None:
-        self.edit.notes = [*self.edit.notes, *notes_on_copies(self._analysis, weights, [self.start])]
-
-    def _finish(self) -> None:
-        for node, parameters in self.edit.parameters.items():
-            self._at = node
-            self._model.check_parameters(node, parameters)
-            if isinstance(parameters, Linear) and self._needs_new_weights(node, parameters):
-                self._rewrite(weights_of(self._analysis, node))
-        for (node, index), array in self._constants.items():
-            self._at = node
-            self._model.precision(required(node, index)).check_array(array)
-            if array.squeeze().ndim > 1:  # a vector costs no more than the map that goes
-                self._rewrite(required(node, index))
-            self.edit.inputs[node, index] = array
-        # One Add may take a BatchNorm's place. Anything more would be no gain.
-        gaining = [node for node, parameters in self.edit.parameters.items() if self._gains_add(node, parameters)]
-        if len(gaining) > (self.norm is not None):
-            self._at = gaining[-1]
-            raise Blocked("has no bias, so the graph would gain an Add", Cause.NO_GAIN)
+        self._apply(node, RULES[kind](site, maps))
