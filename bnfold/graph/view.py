@@ -20,6 +20,7 @@ from bnfold.graph.ops.projections import data_index, is_projection, read_project
 from bnfold.graph.ops.quantised import Narrow, quantiser_of
 from bnfold.graph.origins import Origins
 from bnfold.graph.storage import is_narrow, would_grow
+from bnfold.graph.surroundings import Surroundings
 
 Parameters = Linear | Norm
 ABSORBERS = LAYERS | {BATCHNORM}  # the operators that have Parameters, and so can take in a map
@@ -38,6 +39,8 @@ class ModelView:
     exact: dict[ir.Node, Parameters] = field(default_factory=dict)
     gains: dict[ir.Value, Array] = field(default_factory=dict)  # how many times as large tensors have become
     noise: float = 0  # what the folds so far are estimated to add in int8, in multiples of one layer's own
+    # Why a map stays, for as long as nothing changes where its plans went.
+    refusals: dict[ir.Node, tuple[Blocked, Surroundings]] = field(default_factory=dict)
     rewired: set[ir.Node] = field(default_factory=set)  # nodes that an edit has given another input
 
     def check_editable(self, node: ir.Node) -> None:

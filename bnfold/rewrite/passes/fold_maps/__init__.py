@@ -9,6 +9,7 @@ from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.graph.nodes import BATCHNORM, op
 from bnfold.graph.ops.layers import LAYERS
 from bnfold.graph.ops.maps import ARITHMETIC
+from bnfold.graph.surroundings import Surroundings
 from bnfold.rewrite.edit import Edit, Pass
 from bnfold.rewrite.passes.fold_maps import idioms
 from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
@@ -35,6 +36,8 @@ class FoldMaps(Pass):
         return sum(op(node) in LAYERS and node.graph is not None for node in self.model.origins)
 
     def plan(self, node: ir.Node) -> Edit | None:
+        if (known := self.model.refusals.get(node)) and known[1].is_unchanged:
+            raise Blocked(str(known[0]), known[0].cause)
         is_norm, found = op(node) == BATCHNORM, self.model.map_of(node)
         if found is None or not (is_norm or self._is_free(node)):
             return None
@@ -43,13 +46,13 @@ class FoldMaps(Pass):
         for ways in (placements, equalising):
             self._race((Plan(self._sweep, node, found.operand, *parts) for parts in ways(found.map)), results)
             if not (best := _least_harmful(results)):
-                raise self._explained(results)
+                raise self._refusal(node, results)
             if best[1].is_slight:
                 break
         plan, harm = best
         if harm.is_excessive:
             if not self.options.require_all:
-                raise self._explained(results)
+                raise self._refusal(node, results)
             plan.edit.notes = [
                 *plan.edit.notes,
                 f"--require-all folded {self.model.origins.describe(node)}: {harm.description}",
@@ -85,12 +88,15 @@ class FoldMaps(Pass):
             return blocked
         return Harm() if self.options.float_only else harm_of(plan, self.model, self._layers)
 
-    def _explained(self, results: Results) -> Blocked:
+    def _refusal(self, node: ir.Node, results: Results) -> Blocked:
         """One way would be enough, so the obstacle that is easiest to remove decides."""
         backward, forward, *divided = (self._obstacle(plan, result) for plan, result in results.items())
         deciding = max(backward, forward, *divided, key=lambda blocked: blocked.cause.rank)
         divides = "" if deciding in (backward, forward) else f"; nor part each way, as {deciding}"
-        return Blocked(f"cannot go backward, as {backward}; nor forward, as {forward}{divides}", deciding.cause)
+        reason = f"cannot go backward, as {backward}; nor forward, as {forward}{divides}"
+        seen = Surroundings(self.analysis, (each for plan in results for each in (*plan.visited, plan.at)))
+        self.model.refusals[node] = Blocked(reason, deciding.cause), seen
+        return Blocked(reason, deciding.cause)
 
     def _obstacle(self, plan: Plan, result: Harm | Blocked) -> Blocked:
         obstacle = Blocked(result.description, Cause.INT8) if isinstance(result, Harm) else result

@@ -26,6 +26,7 @@ from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
 from bnfold.rewrite.passes.fold_maps.rules import RULES, Maps, Moves, Site
 
 _FIRST, _TRAVELLING, _ARRIVING, _LAST = range(4)
+_MOST_RETURNS = 4
 _JOINS = SUMS | {"Mul", "Concat"}
 _AMPLIFIERS = SUMS | {"Mul", "Div", "ReduceSum"}  # their results may be larger than any operand
 _QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
@@ -51,7 +52,7 @@ class Plan:
         self.source = required(start, operand)
         self._adjacent_only = sweep.options.adjacent_only
         self.norm = self._model.norm(start) if op(start) == BATCHNORM else None
-        self._at = start  # the node that a Blocked speaks of
+        self.at = start  # the node that a Blocked speaks of
         self._doubt: Blocked | None = None
         self._absorbers = Absorbers(self._model, self.edit, start, self.norm)
         self._backward: dict[Edge, Affine] = {}
@@ -72,7 +73,7 @@ class Plan:
                     self._pull(node, index, step)
             if is_done := not (self._backward or any(self._forward.values())):
                 for node in self._absorbers.nodes:
-                    self._at = node
+                    self.at = node
                     self._absorbers.finish(node)
         except Blocked as blocked:
             raise self._located(blocked) from None
@@ -85,7 +86,7 @@ class Plan:
 
     def _located(self, blocked: Blocked) -> Blocked:
         return Blocked(
-            f"{'it' if self._at is self.start else self._model.origins.describe(self._at)} {blocked}", blocked.cause
+            f"{'it' if self.at is self.start else self._model.origins.describe(self.at)} {blocked}", blocked.cause
         )
 
     @contextmanager
@@ -143,14 +144,14 @@ class Plan:
 
     def _pull(self, reader: ir.Node, index: int, step: Affine) -> None:
         """Make a tensor's producer apply the map, and the tensor's other readers undo it."""
-        self._at, value = reader, required(reader, index)
+        self.at, value = reader, required(reader, index)
         if self._analysis.is_constant(value):
             return self._absorbers.absorb_in_constant((reader, index), step)
         if (producer := value.producer()) is None:
             raise Blocked(f"reads '{value.name}', an input of its graph", Cause.INTERFACE)
         if not step.fits(self._analysis.shape(value)):
             raise Blocked(f"broadcasts '{value.name}' along the channels, or its size there is open", Cause.OPEN)
-        self._at = producer
+        self.at = producer
         self._change(value, step)
         if reader is not self.start:
             with self._if_exact():
@@ -158,7 +159,7 @@ class Plan:
         undo = None
         for edge in reads(value):
             if edge != (reader, index):
-                self._at, waiting = edge[0], self._take(edge)
+                self.at, waiting = edge[0], self._take(edge)
                 left = undo if undo and waiting is IDENTITY else waiting.undoing(step)
                 if not left.is_identity and not undo:
                     self._check_lossless(step, value)
@@ -189,10 +190,12 @@ class Plan:
             check_undo(self.norm, step, self._model.precision(value))
 
     def _cross(self, node: ir.Node, maps: Maps, forward: bool) -> None:
-        self._at = node
+        self.at = node
         self.visited.append(node)
         kind = op(node)
         if node is self.start:
+            if self.visited.count(node) > _MOST_RETURNS:
+                raise Blocked("would get its own map back, again and again")
             (step,) = maps.values()
             return self._apply(node, Moves(outputs={0: step}) if forward else Moves(inputs={self._operand: step}))
         self._model.check_editable(node)
