@@ -15,6 +15,7 @@ from bnfold.graph.view import ModelView
 from bnfold.rewrite.passes.fold_maps.rules import RULES, Site
 
 _FARTHEST = 8  # nodes
+_WIDEST = 16  # inputs of a Concat, each of which may ask about all the others
 
 
 class Levels(NamedTuple):
@@ -64,7 +65,7 @@ def _after(model: ModelView, node: ir.Node, output: int, hops: int) -> Levels:
         # A model scales a tensor to bring it to a standard size. Pixels have a mean of about twice their deviation.
         only_shifts = np.allclose(found.map.scale, 1, atol=0.01)
         return Levels(Affine(max(1, abs(found.map.shift).mean() / 2)) if only_shifts else IDENTITY)
-    if op(node) not in RULES or not model.is_editable(node):
+    if op(node) not in RULES or len(node.inputs) > _WIDEST or not model.is_editable(node):
         return Levels()
     operands = node.inputs if op(node) == "Concat" else node.inputs[:1]
     sources = [levels_of(model, value, hops // len(operands)) for value in operands if value]
