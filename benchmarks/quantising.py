@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -133,8 +134,8 @@ def main() -> None:
         for name, build in NETWORKS.items():
             originals = (trained(build, training, seed, Path(folder, "original.onnx")) for seed in SEEDS)
             means = np.mean([measure(original, training, held_out) for original in originals], axis=0)
-            for tool, (accuracy, milliseconds, *decibels) in zip(TOOLS, means, strict=True):
-                cells = [name, tool, f"{accuracy:.1%}", f"{milliseconds:.2f}", *(f"{each:.0f}" for each in decibels)]
+            for label, tool, (accuracy, milliseconds, *decibels) in zip_longest([name], TOOLS, means, fillvalue=""):
+                cells = [label, tool, f"{accuracy:.1%}", f"{milliseconds:.2f}", *(f"{each:.0f}" for each in decibels)]
                 print(f"| {' | '.join(cells)} |", flush=True)
 
 

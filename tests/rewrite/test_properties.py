@@ -14,14 +14,15 @@ SEEDS = range(400)
 @pytest.mark.parametrize("seeds", [SEEDS[start::8] for start in range(8)], ids=str)
 def test_folding_keeps_outputs_adds_no_nodes_and_leaves_nothing_to_do(seeds):
     for seed in seeds:
-        options = [{}, {}, {}, {"merge": False}, {"adjacent_only": True}][seed % 5]
+        options = [{}, {}, {}, {"merge": False}, {"adjacent_only": True}][seed % 5] | {"float_only": seed % 4 > 0}
         model = random_model(seed)
         report = bnfold.fold(model, verify=False, **options)
         onnx.checker.check_model(report.model)
         assert error(model, report.model) < 2e-5, seed
         assert len(report.model.graph.node) <= len(model.graph.node), seed
         assert len(report.kept) == operators(report.model)[BN], seed
-        assert bnfold.fold(report.model, verify=False, **options).model == report.model, seed
+        if options["float_only"]:  # the limits for int8 are relative to the file that is given
+            assert bnfold.fold(report.model, verify=False, **options).model == report.model, seed
 
 
 def test_the_random_graphs_use_every_operator_that_has_a_rule():
