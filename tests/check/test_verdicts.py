@@ -81,6 +81,11 @@ def test_dead_and_nearly_dead_channels_raise_no_alarm():
     assert bnfold.verify(model, report.model).equivalent
 
 
+def test_scores_that_are_all_tiny_raise_no_alarm():
+    model = build(lambda g: g.Sigmoid(g.Sub(g.bn(g.dense(g.Tanh(g.input(1, 6)), outs=200), 200), 10.0)))
+    assert bnfold.verify(model, bnfold.fold(model).model).equivalent
+
+
 def test_float16_is_advised_a_tolerance_that_passes():
     def layer(kind):
         return build(lambda g: g.Cast(g.Cast(g.dense(g.input(1, 6), outs=500), to=kind), to=1))

@@ -32,7 +32,9 @@ def cases(
         for number in range(max(map(len, ranges.values()), default=0))
     ]
     if thorough:
-        first, others = Case(), [*map(Case, range(variations)), *suggested, Case(default=PIXELS), Case(default=UNIT)]
+        # A model that subtracts 128 first may make nothing of standard normal numbers.
+        resized = [replace(case, variation=number) for number in range(variations) for case in [Case(), *suggested[:1]]]
+        first, others = Case(), [*resized, *suggested, Case(default=PIXELS), Case(default=UNIT)]
     else:
         last = (
             [replace(case, variation=1) for case in suggested or [Case(default=UNIT)]] if variations > 1 else suggested

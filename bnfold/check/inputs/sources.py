@@ -50,7 +50,7 @@ class Source:
             return np.asarray(rng.random(shape, np.float32) < 0.5)
         if self.dtype.kind == "O":
             return np.asarray(rng.integers(0, 10, shape)).astype(str).astype(object)
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             return floats.draw(rng, shape).astype(self.dtype, copy=False)
 
     def _integers(self, rng: np.random.Generator, shape: tuple[int, ...], guess: range) -> Array:
