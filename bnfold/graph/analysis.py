@@ -132,7 +132,8 @@ class Analysis:
             except Invalid as error:
                 self.invalid[node] = f"does not follow the ONNX specification ({' '.join(str(error).split())[:200]})"
         if op(node) == BATCHNORM and node not in self.invalid and inputs and inputs[0]:
-            outputs[0] = inputs[0]
+            statistics = inputs[3] or _UNKNOWN  # training mode gives such vectors too
+            outputs = [inputs[0], *(statistics if value.name else _UNKNOWN for value in node.outputs[1:])]
         if op(node) == "If" and all(len(graph.outputs) == len(outputs) for graph in inner):
             inner = inner if (taken := self.branch_taken(node)) is None else [taken]
             outputs = [common([self.info(graph.outputs[index]) for graph in inner]) for index in range(len(outputs))]

@@ -21,7 +21,7 @@ from bnfold.graph.shapes import Info
 
 _LONGEST_SHAPE = 64
 _LARGEST_KEPT = 4096  # elements; larger tensors are read or computed anew each time, so that they do not pile up
-_LONGEST_RECIPE = 256  # operators that are run for one large constant
+_LONGEST_RECIPE = 128  # operators that are run for one large constant
 _MOST_GROWTH = 2**26  # bytes, besides a wider type; a constant that grows by more is not worth computing
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _SELECTORS = frozenset({"Compress", "NonZero", "Slice", "Unique"})  # small inputs give small results, of any shape
@@ -46,10 +46,7 @@ class Constants:
         kept: list[Array] = []
 
         def read() -> Array:
-            try:
-                array = kept[0] if kept else read_tensor(tensor)
-            except (AssertionError, TypeError, ValueError):
-                raise BadInput(f"the data of tensor '{value.name}' does not match its type and shape") from None
+            array = kept[0] if kept else read_tensor(tensor)
             if not kept and array.size <= _LARGEST_KEPT:
                 kept.append(array)
             return array
@@ -160,9 +157,13 @@ def _result(description: str, compute: Callable[[], list[Array]], index: int) ->
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> Array:
-    if isinstance(tensor, ir.ExternalTensor):  # a copy, so that no file stays open
-        tensor = ir.external_data.convert_tensors_from_external([tensor])[0]
-    return tensor.numpy()
+    if isinstance(tensor, ir.LazyTensor):  # ours, so a fault in it is too
+        return tensor.numpy()
+    try:
+        is_external = isinstance(tensor, ir.ExternalTensor)  # then a copy is made, so that no file stays open
+        return (ir.external_data.convert_tensors_from_external([tensor])[0] if is_external else tensor).numpy()
+    except (AssertionError, TypeError, ValueError):
+        raise BadInput(f"the data of tensor '{tensor.name}' does not match its type and shape") from None
 
 
 def every_graph(model: ir.Model) -> list[ir.Graph]:

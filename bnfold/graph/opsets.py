@@ -16,6 +16,8 @@ def convert_opset(model: ir.Model, analysis: Analysis, opset: int) -> None:
     newest = onnx.defs.onnx_opset_version()
     if not analysis.opset <= opset <= newest:
         raise BadInput(f"--opset must be from {analysis.opset}, the model's own, to {newest}, the newest in onnx")
+    if unknown := [node for node in all_nodes(model) if op(node) and not onnx.defs.has(node.op_type)]:
+        raise BadInput(f"onnx cannot convert {describe(unknown[0])} to another opset, as it is no standard operator")
     imports = [onnx.helper.make_opsetid("", opset)]
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for(imports))
     for node in all_nodes(model):  # MXNet writes spatial=0, which the converter refuses, on ordinary BatchNorms

@@ -36,6 +36,12 @@ def viewed_by_batch(g):
     return g.dense(g.Reshape(y, g.Concat(batch, [-1], axis=0)), 216)
 
 
+def across_batch(g, move):
+    """As TensorFlow's dilated convolutions are exported."""
+    y = g.Transpose(g.conv(g.input(4, 6, 6, 6)), perm=[1, 0, 2, 3])
+    return g.bn(g.Transpose(move(y, blocksize=2), perm=[1, 0, 2, 3]))
+
+
 def hard_swish(g, x):
     return g.Div(g.Mul(x, g.Clip(g.Add(x, 3.0), 0.0, 6.0)), 6.0)
 
@@ -64,6 +70,16 @@ FOLDS = {
     "after a pixel shuffle": (
         "Conv DepthToSpace",
         lambda g: g.bn(g.DepthToSpace(g.conv(g.image(), outs=24), blocksize=2)),
+    ),
+    "before space to depth": (
+        "Conv SpaceToDepth",
+        lambda g: g.pointwise(g.SpaceToDepth(g.bn(g.image()), blocksize=2), ins=24),
+    ),
+    "after batch to space": ("Conv DepthToSpace Transpose Transpose", lambda g: across_batch(g, g.DepthToSpace)),
+    "after space to batch": ("Conv SpaceToDepth Transpose Transpose", lambda g: across_batch(g, g.SpaceToDepth)),
+    "before a slice from before the front": (
+        "Conv Slice Tanh",
+        lambda g: g.pointwise(g.Slice(stranded(g), [-9], [-(2**63)], [1], [-1]), ins=1),
     ),
     "after a channel shuffle": ("Conv Reshape Reshape Transpose", shuffled),
     "before a computed view": ("Gemm Reshape Tanh", viewed_by_batch),

@@ -31,6 +31,14 @@ def test_computed_weights_take_in_a_batchnorm(weight, tidy):
     assert left(folded(lambda g: g.bn(g.Conv(g.image(), weight(g), pads=[3] * 4), 24), tidy=tidy)) == "Conv"
 
 
+def test_weights_standardised_before_opset_14_do_too():
+    def recipe(g):
+        rows, *_ = g.BatchNormalization(g.normal(1, 6, 6), *[g.positive(6)] * 4, outputs=5)
+        return g.bn(g.Conv(g.image(), g.Reshape(rows, [6, 6, 1, 1])))
+
+    assert left(folded(recipe, opset=13)) == "Conv"
+
+
 def added(g, constant):
     return g.Add(g.input("batch", 1), constant)
 

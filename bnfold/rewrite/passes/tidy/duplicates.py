@@ -14,6 +14,7 @@ from bnfold.rewrite.edit import Edit, Operand
 from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
 
 _SAMPLE = 64  # elements, which tell nearly all weights apart
+_APART = RANDOM | {"Identity"}  # an Identity that is left gives an output its name
 _COMMUTING = frozenset({"Add", "And", "Equal", "Mul", "Or"})
 
 
@@ -69,12 +70,12 @@ class ComputeOnce(Tidying):
         return {}
 
     def plan(self, node: ir.Node) -> Edit | None:
-        inputs = list(filter(None, node.inputs))
-        if op(node) in RANDOM | {"Identity"} or any(len(value.uses()) < 2 for value in inputs) or subgraphs(node):
+        if op(node) in _APART or subgraphs(node):
             return None
-        operands = frozenset(inputs) if op(node) in _COMMUTING else tuple(node.inputs)
+        operands = frozenset(node.inputs) if op(node) in _COMMUTING else tuple(node.inputs)
         first = self._seen.setdefault((node.graph, Operator.of(node), operands), node)
         if first is node or first.graph is None:
             return None
         pairs = zip(node.outputs, first.outputs, strict=True)
-        return Edit(replacements={old: new for old, new in pairs if is_needed(old)}, destinations=[first])
+        replacements: dict[ir.Value, Operand] = {old: new for old, new in pairs if is_needed(old)}
+        return Edit(replacements=replacements, destinations=[first]) if replacements else None

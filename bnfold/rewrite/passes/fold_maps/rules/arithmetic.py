@@ -71,7 +71,7 @@ def _readiness(model: ModelView, value: ir.Value) -> int:
         node = value.producer()
         if op(node) in ABSORBERS:
             return best
-        if node is None or op(node) not in RULES or op(node) in RECTIFIERS:
+        if node is None or op(node) not in RULES or op(node) in RECTIFIERS or not model.is_editable(node):
             break
         if op(node) in SUMS and any(map(model.analysis.is_constant, node.inputs)):
             return best
