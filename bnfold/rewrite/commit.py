@@ -26,7 +26,8 @@ def commit(model: ModelView, editor: Editor, edit: Edit) -> Effects:
     """Apply an edit, rename what it changes, and bring the shapes after it up to date."""
     writer = _Writer(model, editor)
     edited = [*edit.parameters, *edit.attributes, *(node for node, _ in edit.inputs)]
-    edited += filter(None, (value.producer() for value in (*edit.changed, *edit.replacements)))
+    producers = (value.producer() for value in (*edit.changed, *edit.replacements))
+    edited += (node for node in producers if node is not None and node.op_type != "Constant")
     for node, body in edit.inlined.items():
         editor.inline(node, body)
     for value in edit.changed:

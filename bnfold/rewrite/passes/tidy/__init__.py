@@ -3,7 +3,7 @@
 from bnfold.rewrite.passes.tidy.activations import FuseHardGates, LeakUniformly
 from bnfold.rewrite.passes.tidy.constants import FoldConstants
 from bnfold.rewrite.passes.tidy.duplicates import ComputeOnce, ShareWeights
-from bnfold.rewrite.passes.tidy.idle import DropDead, DropIdle, TakeBranch
+from bnfold.rewrite.passes.tidy.idle import DropDead, DropIdle, DropNeutral, TakeBranch
 from bnfold.rewrite.passes.tidy.layout import CancelLayout, FixTargets
 from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
 from bnfold.rewrite.passes.tidy.transposes import CancelAcross
@@ -12,6 +12,7 @@ TIDYING = (
     DropDead,
     TakeBranch,
     DropIdle,
+    DropNeutral,
     FoldConstants,
     FixTargets,
     CancelLayout,

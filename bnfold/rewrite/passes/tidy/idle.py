@@ -61,6 +61,22 @@ class DropIdle(Tidying):
         return self.bypass(node, required(first)) if given in _WIDER.get(wanted, ()) else None
 
 
+class DropNeutral(Tidying):
+    """Adding a table of zeros, or multiplying by one of ones. A number for each channel is a map, and is folded."""
+
+    name = "removing the neutral"
+    op_types = frozenset({"Add", "Mul"})
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        table, source = node.inputs if self.analysis.is_constant(node.inputs[0]) else node.inputs[::-1]
+        if not (source and table and self.analysis.is_constant(table)):
+            return None
+        shape, dims = self.analysis.shape(source), self.analysis.shape(table) or ()
+        if len(dims) - dims.count(1) < 2 or shape is None or shape != self.analysis.shape(node.outputs[0]):
+            return None
+        return self.bypass(node, source) if np.all(self.analysis.constant(table) == (op(node) == "Mul")) else None
+
+
 class DropDead(Tidying):
     name = "removing the unused"
     op_types = AnyType()
