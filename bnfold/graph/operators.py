@@ -11,18 +11,18 @@ import onnx_ir as ir
 RANDOM = frozenset(
     "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )
-_TENSOR = ir.AttributeType.TENSOR
+_PLAIN = frozenset(ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS"))
 
 
 class Operator(NamedTuple):
     op_type: str
-    settings: tuple[tuple[str, ir.AttributeType, Any], ...]  # a tensor is serialised, so that equal ones are equal
+    settings: tuple[tuple[str, ir.AttributeType, Any], ...]  # tensors and types are serialised, to be compared
     outputs: tuple[bool, ...]  # which are asked for
 
     @classmethod
     def of(cls, node: ir.Node) -> "Operator":
         settings = [
-            (name, attr.type, _serialised(attr.value) if attr.type == _TENSOR else attr.value)
+            (name, attr.type, attr.value if attr.type in _PLAIN else _serialised(attr))
             for name, attr in sorted(node.attributes.data.items())
         ]
         return cls(node.op_type, tuple(settings), tuple([bool(output.name) for output in node.outputs]))
@@ -40,14 +40,15 @@ def _proto(operator: Operator, inputs: tuple[bool, ...]) -> onnx.NodeProto:
         output=[f"out{i}" if is_asked_for else "" for i, is_asked_for in enumerate(operator.outputs)],
     )
     for name, kind, value in operator.settings:
-        if kind == _TENSOR:
-            node.attribute.append(onnx.helper.make_attribute(name, onnx.TensorProto.FromString(value)))
-        else:
+        if kind in _PLAIN:
             node.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, kind, value)))
+        else:
+            node.attribute.add().ParseFromString(value)
     return node
 
 
-def _serialised(tensor: ir.TensorProtocol) -> bytes:
-    proto = ir.serde.serialize_tensor(tensor)
-    proto.ClearField("name")
+def _serialised(attr: ir.Attr) -> bytes:
+    proto = ir.serde.serialize_attribute(attr) if attr.value is not None else onnx.AttributeProto(name=attr.name)
+    if proto.HasField("t"):
+        proto.t.ClearField("name")
     return proto.SerializeToString()

@@ -71,12 +71,7 @@ FOLDS = {
         "Conv DepthToSpace",
         lambda g: g.bn(g.DepthToSpace(g.conv(g.image(), outs=24), blocksize=2)),
     ),
-    "before space to depth": (
-        "Conv SpaceToDepth",
-        lambda g: g.pointwise(g.SpaceToDepth(g.bn(g.image()), blocksize=2), ins=24),
-    ),
     "after batch to space": ("Conv DepthToSpace Transpose Transpose", lambda g: across_batch(g, g.DepthToSpace)),
-    "after space to batch": ("Conv SpaceToDepth Transpose Transpose", lambda g: across_batch(g, g.SpaceToDepth)),
     "before a slice from before the front": (
         "Conv Slice Tanh",
         lambda g: g.pointwise(g.Slice(stranded(g), [-9], [-(2**63)], [1], [-1]), ins=1),

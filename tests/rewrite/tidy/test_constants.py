@@ -74,6 +74,10 @@ CASES = {
     "through float16": ("Add", lambda g: through(g, TensorProto.FLOAT16)),
     "through float8": ("Add Cast Cast", lambda g: through(g, TensorProto.FLOAT8E4M3FN)),
     "an output": ("Identity Tanh", lambda g: [g.Tanh(g.image()), g.Exp(g.normal(3))]),
+    "a type as a setting": (
+        "Cast Optional OptionalHasElement Tanh",
+        lambda g: [g.Tanh(g.image()), g.Cast(g.OptionalHasElement(g.Optional(type=g.info("", [2]).type)), to=1)],
+    ),
     "random": ("Add RandomUniformLike", lambda g: added(g, g.RandomUniformLike(g.normal(3), seed=1.0))),
 }
 

@@ -88,6 +88,18 @@ def test_equal_weights_are_stored_once():
     assert len(folded(recipe).model.graph.initializer) == 2
 
 
+def test_a_branch_that_is_never_taken_needs_no_check():
+    def recipe(g):
+        def choice(inner):
+            return g.If(g.const(True, bool), then_branch=g.body(inner), else_branch=g.body(inner))
+
+        x = g.image()
+        return choice(lambda: choice(lambda: g.Tanh(x)))
+
+    report = bnfold.fold(build(recipe))
+    assert (left(report), report.notes) == ("Tanh", ())
+
+
 def untidy(g):
     g.Relu(x := g.image(), name="dead")
     return g.Add(g.Identity(x, name="idle"), g.Neg(g.Exp(1.0, name="constant")))

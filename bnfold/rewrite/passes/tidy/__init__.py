@@ -9,8 +9,8 @@ from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
 from bnfold.rewrite.passes.tidy.transposes import CancelAcross
 
 TIDYING = (
-    DropDead,
     TakeBranch,
+    DropDead,
     DropIdle,
     DropNeutral,
     FoldConstants,

@@ -14,9 +14,7 @@ from bnfold.rewrite.passes.tidy.base import Tidying
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)  # those that runtimes have these operators for
 _HARDSWISH_OPSET = 14
-_ADVICE = (
-    f"--opset {_HARDSWISH_OPSET} would write each spelled-out HardSwish as one operator, which onnxruntime runs faster"
-)
+_ADVICE = f"--opset {_HARDSWISH_OPSET} would write each spelled-out HardSwish as one operator, which runs faster"
 
 
 class Gate(NamedTuple):
@@ -45,7 +43,7 @@ class FuseHardGates(Tidying):
             scaled = new if self._is(swish.height, 1, gate) else New("Mul", [new, ir.Tensor(np.asarray(height))])
             return Edit(replacements={swish.result: scaled})
         if swish:  # x * HardSigmoid(x) would do for onnxruntime, but OpenVINO then no longer sees a HardSwish
-            self.notes.update([_ADVICE] * (op(node) != "HardSigmoid"))
+            self.notes.add(_ADVICE)
         elif op(node) != "HardSigmoid" and gate.slope.shifts and self._is(gate.height, 1, gate):
             settings = {"alpha": float(gate.slope.scale), "beta": float(gate.slope.shift)}
             return Edit(replacements={gate.result: New("HardSigmoid", [gate.x], settings)})

@@ -13,7 +13,9 @@ from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
 
 _NODE_BYTES = 64  # about what a node takes in a file
-_INFLATING = frozenset("Cast CastLike ConstantOfShape Expand EyeLike OneHot Pad Range Resize Tile".split())
+_MOST_REPEATED_BYTES = 1024  # enough for a bias of zeros
+_REPEATING = frozenset("ConstantOfShape Expand EyeLike OneHot Pad Range Resize Tile".split())
+_INFLATING = _REPEATING | {"Cast", "CastLike"}
 
 
 class FoldConstants(Tidying):
@@ -51,7 +53,8 @@ class FoldConstants(Tidying):
             if self.model.is_editable(node) and all(p in packed for p in computed.values()) and not names_output:
                 sizes = {v: min(self._bytes(v), packed[computed[v]] if v in computed else math.inf) for v in inputs}
                 is_inflated = op(node) in _INFLATING or any(size < self._bytes(v) for v, size in sizes.items())
-                packed[node] = max(sum(sizes.values()), _NODE_BYTES) if is_inflated else math.inf
+                allowance = _MOST_REPEATED_BYTES if op(node) in _REPEATING else _NODE_BYTES
+                packed[node] = max(sum(sizes.values()), allowance) if is_inflated else math.inf
         return packed
 
     @cached_property
