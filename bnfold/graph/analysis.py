@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Shape, fixed
-from bnfold.graph.constants import Constants, stored_tensors
+from bnfold.graph.constants import Constants
 from bnfold.graph.inference import Invalid, infer
 from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, roots, subgraphs
 from bnfold.graph.ops.layouts import demanded
 from bnfold.graph.shapes import Info, common, declared, rank_only, with_symbols_of
+from bnfold.graph.stored import stored_tensors
 
 _SAME_SHAPE = frozenset({BATCHNORM, "Identity", "Relu", "Sigmoid", "Tanh"})
 _SIZED_BY_FLOATS = frozenset({"Range", "Resize", "Upsample"})
@@ -119,24 +120,8 @@ class Analysis:
 
     def learn(self, node: ir.Node) -> None:
         """Work out a node's outputs from its inputs."""
-        inner = subgraphs(node)
-        for graph in inner:
-            self._learn_graph(graph)
         inputs = [self.info(value) if value else None for value in node.inputs]
-        outputs = [_UNKNOWN] * len(node.outputs)
-        if any(attr.ref_attr_name for attr in node.attributes.data.values()):
-            self.invalid[node] = "takes an attribute from the caller of its function"
-        elif op(node) and not inner:
-            try:
-                outputs = infer(self.opset, node, inputs, [self._shape_data(node, value) for value in node.inputs])
-            except Invalid as error:
-                self.invalid[node] = f"does not follow the ONNX specification ({' '.join(str(error).split())[:200]})"
-        if op(node) == BATCHNORM and node not in self.invalid and inputs and inputs[0]:
-            statistics = inputs[3] or _UNKNOWN  # training mode gives such vectors too
-            outputs = [inputs[0], *(statistics if value.name else _UNKNOWN for value in node.outputs[1:])]
-        if op(node) == "If" and all(len(graph.outputs) == len(outputs) for graph in inner):
-            inner = inner if (taken := self.branch_taken(node)) is None else [taken]
-            outputs = [common([self.info(graph.outputs[index]) for graph in inner]) for index in range(len(outputs))]
+        outputs = self._infer(node, inputs)
         # The file's notes go stale when an input is opened up, so they count only where nothing else could.
         is_opaque = (not op(node) or op(node) in ("Loop", "Scan")) and all(
             i is None or i.shape is not None for i in inputs
@@ -151,6 +136,26 @@ class Analysis:
         if node not in self.invalid and outputs[0].dtype:
             for value, array in zip(node.outputs, self._constants.learn(node, outputs), strict=False):
                 self._info[value] = Info(self._info[value].dtype, array.shape)
+
+    def _infer(self, node: ir.Node, inputs: list[Info | None]) -> list[Info]:
+        inner = subgraphs(node)
+        for graph in inner:
+            self._learn_graph(graph)
+        outputs = [_UNKNOWN] * len(node.outputs)
+        if any(attr.ref_attr_name for attr in node.attributes.data.values()):
+            self.invalid[node] = "takes an attribute from the caller of its function"
+        elif op(node) and not inner:
+            try:
+                outputs = infer(self.opset, node, inputs, [self._shape_data(node, value) for value in node.inputs])
+            except Invalid as error:
+                self.invalid[node] = f"does not follow the ONNX specification ({' '.join(str(error).split())[:200]})"
+        if op(node) == BATCHNORM and node not in self.invalid and inputs and inputs[0]:
+            statistics = inputs[3] or _UNKNOWN  # training mode gives such vectors too
+            outputs = [inputs[0], *(statistics if value.name else _UNKNOWN for value in node.outputs[1:])]
+        if op(node) == "If" and all(len(graph.outputs) == len(outputs) for graph in inner):
+            inner = inner if (taken := self.branch_taken(node)) is None else [taken]
+            outputs = [common([self.info(graph.outputs[index]) for graph in inner]) for index in range(len(outputs))]
+        return outputs
 
     def _shape_data(self, node: ir.Node, value: ir.Value | None) -> Array | None:
         return self._constants.sizes(value, of_any_type=node.op_type in _SIZED_BY_FLOATS)

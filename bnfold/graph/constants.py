@@ -14,10 +14,11 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Open, fixed, product
 from bnfold.errors import BadInput
 from bnfold.graph.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
-from bnfold.graph.nodes import attribute, describe, op, peeks, required, roots, subgraphs
+from bnfold.graph.nodes import attribute, describe, op, peeks, required
 from bnfold.graph.open_sizes import FOLLOWED, OpenSizes
 from bnfold.graph.operators import RANDOM, Operator
 from bnfold.graph.shapes import Info
+from bnfold.graph.stored import read_tensor
 
 _LONGEST_SHAPE = 64
 _LARGEST_KEPT = 4096  # elements; larger tensors are read or computed anew each time, so that they do not pile up
@@ -103,8 +104,8 @@ class Constants:
             with suppress(CannotEvaluate):  # it may lie in a branch that is never taken
                 return self._keep(node, compute(), outputs)
             return []
-        for index, value in enumerate(node.outputs):
-            self.recipes[value] = Recipe(partial(_result, describe(node), compute, index), steps)
+        for index, (value, info) in enumerate(zip(node.outputs, outputs, strict=True)):
+            self.recipes[value] = Recipe(partial(_result, describe(node), compute, index, info), steps)
         return []
 
     def _learn_open_sizes(self, node: ir.Node, outputs: Sequence[Info]) -> list[Array]:
@@ -149,42 +150,10 @@ def _elements(info: Info) -> float:
     return math.inf if (shape := fixed(info.shape)) is None else math.prod(shape)
 
 
-def _result(description: str, compute: Callable[[], list[Array]], index: int) -> Array:
+def _result(description: str, compute: Callable[[], list[Array]], index: int, info: Info) -> Array:
     try:
-        return compute()[index]
+        array = compute()[index]
     except CannotEvaluate as error:
         raise BadInput(f"{description} cannot be computed from its constant inputs: {error}") from None
-
-
-def read_tensor(tensor: ir.TensorProtocol) -> Array:
-    if isinstance(tensor, ir.LazyTensor):  # ours, so a fault in it is too
-        return tensor.numpy()
-    try:
-        is_external = isinstance(tensor, ir.ExternalTensor)  # then a copy is made, so that no file stays open
-        return (ir.external_data.convert_tensors_from_external([tensor])[0] if is_external else tensor).numpy()
-    except (AssertionError, TypeError, ValueError):
-        raise BadInput(f"the data of tensor '{tensor.name}' does not match its type and shape") from None
-
-
-def every_graph(model: ir.Model) -> list[ir.Graph]:
-    graphs = roots(model)
-    for graph in graphs:
-        graphs += (inner for node in graph for inner in subgraphs(node))
-    return graphs
-
-
-def stored_tensors(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
-    """A graph's own initializers and Constant nodes, less the weights that callers can set."""
-    found = {value: value.const_value for value in graph.initializers.values() if not value.is_graph_input()}
-    found |= {node.outputs[0]: _stored_in(node) for node in graph if op(node) == "Constant" and node.outputs}
-    return {value: tensor for value, tensor in found.items() if tensor is not None}
-
-
-def _stored_in(node: ir.Node) -> ir.TensorProtocol | None:
-    """The numbers in a Constant node."""
-    for name, attr in node.attributes.items():
-        if attr.type == ir.AttributeType.TENSOR:
-            return attr.value  # type: ignore[no-any-return]
-        if attr.value is not None and name.startswith(("value_int", "value_float")):
-            return ir.Tensor(np.array(attr.value, np.int64 if "int" in name else np.float32))
-    return None
+    assert array.shape == info.shape, f"{description} has another shape than was inferred"
+    return array

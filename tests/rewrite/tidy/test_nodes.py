@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import build, error, folded, left, operators
+from graphs import build, error, folded, left, operators, save
 from onnx import TensorProto
 from untidy_graphs import untidy_model
 
@@ -78,14 +78,17 @@ def test_tidies(remains, recipe):
     assert left(folded(recipe, merge=False)) == remains
 
 
-def test_equal_weights_are_stored_once():
+@pytest.mark.parametrize("external", [False, True])
+def test_equal_weights_are_stored_once(tmp_path, external):
     def recipe(g):
         weight, nearly = np.ones((6, 6, 3, 3)), np.ones((6, 6, 3, 3))
         nearly[-1, -1, -1, -1] = 2
         g.const(g.normal(5))
         return [g.Conv(g.image(), each) for each in (weight, nearly, weight)]
 
-    assert len(folded(recipe).model.graph.initializer) == 2
+    bnfold.fold(save(model := build(recipe), tmp_path / "a.onnx", save_as_external_data=external), tmp_path / "b.onnx")
+    result = onnx.load(tmp_path / "b.onnx")
+    assert len(result.graph.initializer) == 2 and error(model, result) == 0
 
 
 def test_a_branch_that_is_never_taken_needs_no_check():

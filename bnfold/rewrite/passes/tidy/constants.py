@@ -6,9 +6,9 @@ from functools import cached_property
 import onnx_ir as ir
 
 from bnfold.algebra.dims import fixed
-from bnfold.graph.constants import every_graph, stored_tensors
 from bnfold.graph.nodes import op
 from bnfold.graph.storage import full_bytes
+from bnfold.graph.stored import every_graph, stored_tensors
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
 

@@ -7,9 +7,9 @@ from hashlib import sha256
 
 import onnx_ir as ir
 
-from bnfold.graph.constants import every_graph, read_tensor, stored_tensors
 from bnfold.graph.nodes import is_needed, op, subgraphs
 from bnfold.graph.operators import RANDOM, Operator
+from bnfold.graph.stored import every_graph, first_bytes, read_tensor, stored_tensors
 from bnfold.rewrite.edit import Edit, Operand
 from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
 
@@ -50,7 +50,7 @@ def _equal_groups(tensors: dict[ir.Value, ir.TensorProtocol]) -> Iterable[list[i
     groups: Iterable[list[ir.Value]] = [list(tensors)]
     for test in (
         lambda tensor: (tensor.dtype, tensor.shape.numpy()),
-        lambda tensor: read_tensor(tensor).flat[:_SAMPLE].tobytes(),
+        lambda tensor: first_bytes(tensor, _SAMPLE),
         lambda tensor: tensor.size > _SAMPLE and sha256(read_tensor(tensor).tobytes()).digest(),
     ):
         divided = defaultdict(list)
