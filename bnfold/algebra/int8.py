@@ -53,7 +53,7 @@ def input_loss(layer: Linear, levels: Affine) -> float:
 def output_loss(old: Linear, new: Linear, norm: Norm | None, step: Affine) -> float:
     """For a layer whose outputs take in `step`, a part of the BatchNorm's map, or some of that part's channels."""
     scale = np.nan_to_num(abs(new.out_scale / old.out_scale), nan=1)
-    importance = np.ones(1)
+    importance = scale**2
     if norm and step.scale.size > 1:  # channels may have been rearranged on the way, and are known by their scale
         order = np.argsort(sent := abs(step.scale).ravel())
         importance = np.interp(scale, sent[order], np.resize(_importance(norm), sent.size)[order])

@@ -45,7 +45,8 @@ class Precision:
         self._check(np.maximum(peak * in_scale.max(), bias), self.floor, peak and max(peak, bias))
         # A small scale on an input means that input may be large, and with it any error in its weights.
         if (smallest := in_scale.min(initial=1.0, where=in_scale > 0)) < 1 and peak:
-            self._check(0, self.floor / max(smallest, 1 / self.reach), np.median(peaks[peaks > 0]))
+            typical = np.median(peaks[peaks > peak * float(np.finfo(self.dtype).eps)])
+            self._check(0, self.floor / max(smallest, 1 / self.reach), typical)
 
     def _check(self, largest: float, loss: float, size: float) -> None:
         limits = np.finfo(self.dtype)

@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import BATCHNORM, op
 from bnfold.graph.ops.spelled_out import is_part_of_batchnorm
 from bnfold.graph.storage import is_narrow, would_grow
 
@@ -17,6 +16,6 @@ def notes_on_copies(analysis: Analysis, weights: ir.Value, removed: Sequence[ir.
         return []
     if is_narrow(analysis, weights):
         raise Blocked(f"would need '{weights.name}' stored in full, which makes the file larger", Cause.LARGER)
-    if not any(op(node) == BATCHNORM or is_part_of_batchnorm(analysis, node) for node in removed):
+    if not any(is_part_of_batchnorm(analysis, node) for node in removed):
         raise Blocked(f"would need a copy of the shared weights '{weights.name}'", Cause.LARGER)
     return [f"copied the shared weights '{weights.name}' to remove a BatchNorm"]

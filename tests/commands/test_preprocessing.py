@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import build, left, save, session
+from graphs import build, folded, left, save, session
 
 import bnfold
 from bnfold.commands.preprocessing import preprocessed
@@ -36,6 +36,19 @@ STEMS = {
     "reflected": (lambda g: g.pointwise(g.Pad(rgb(g), [0, 0, 1, 1] * 2, mode="reflect"), ins=3), 1, "Conv Pad"),
     "two readers": (lambda g: g.Mul(g.pointwise(x := rgb(g), ins=3), g.pointwise(x, ins=3)), 1, "Conv Conv Mul"),
     "depthwise": (lambda g: g.pointwise(rgb(g), ins=3, group=3), 1, "Conv Gather"),
+    "narrow weights": (
+        lambda g: g.Conv(rgb(g), g.Cast(g.const(g.normal(6, 3, 3, 3), np.float16), to=1)),
+        1,
+        "Cast Conv Gather Mul",
+    ),
+    "dead filters": (
+        lambda g: g.Conv(rgb(g), g.normal(6, 3, 1, 1) * np.reshape([1] + [1e-36] * 5, (6, 1, 1, 1))),
+        1,
+        "Conv",
+    ),
+    "flattened": (lambda g: g.dense(g.Flatten(rgb(g)), 192), 1, "Flatten Gemm"),
+    "flattened, channels last": (lambda g: g.dense(g.Flatten(g.input("batch", 2, 2, 3)), 12), 3, "Flatten Gemm"),
+    "no batch": (lambda g: g.pointwise(g.Unsqueeze(g.input(3, 8, 8), [0]), ins=3), 0, "Conv Unsqueeze"),
     "features": (lambda g: g.dense(g.input("batch", 3), 3), 1, "Gemm"),
     "no layer": (lambda g: g.Tanh(rgb(g)), 1, "Div Gather Sub Tanh"),
 }
@@ -53,6 +66,13 @@ def test_the_result_takes_raw_input(recipe, axis, remains, tmp_path):
     np.testing.assert_allclose(preprocessed(load(model), MEAN, STD, True).raw({"x0": cooked})["x0"], raw, atol=1e-3)
     assert left(report) == remains
     assert report.model.graph.input == model.graph.input
+
+
+def test_any_order_of_channels_folds():
+    assert (
+        left(folded(lambda g: g.dense(g.Flatten(g.Gather(g.image(), [1, 2, 0, 5, 3, 4], axis=1)), 216)))
+        == "Flatten Gemm"
+    )
 
 
 def test_before_describes_the_file_that_was_given():

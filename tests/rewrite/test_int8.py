@@ -62,6 +62,10 @@ HARMFUL = {
     "a unit that never fires": (hidden(bias=-20), X),
     "features of all sizes": (on_features(lambda g, x: fitted(g, x, X * SIZES)), X * SIZES),
     "the same as arithmetic": (on_features(lambda g, x: g.Div(x, SIZES)), X * SIZES),
+    "a layer scale with one loud channel": (
+        lambda g: g.Tanh(g.Mul(g.dense(g.input("batch", 16), 16, 64), np.r_[30, np.ones(63)] / 8)),
+        X,
+    ),
     "features far from zero": (on_features(lambda g, x: fitted(g, x, X + 30)), X + 30),
 }
 
@@ -75,7 +79,7 @@ def test_a_harmful_fold_is_made_only_for_floats(recipe, x, decibels):
         assert (decibels(report.model, x) > original - 3).all()
         assert all("--float-only" in kept.advice and "dB more noise" in kept.detail for kept in report.kept)
     unguarded = bnfold.fold(model, float_only=True).model
-    assert operators(unguarded).keys() <= {"Gemm", "Relu"}
+    assert operators(unguarded).keys() <= {"Gemm", "Relu", "Tanh"}
     assert (decibels(unguarded, x) < original - 6).any()
 
 

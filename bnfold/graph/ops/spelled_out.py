@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import RESHAPES, op, required, sole_reader
+from bnfold.graph.nodes import BATCHNORM, RESHAPES, op, required, sole_reader
 from bnfold.graph.ops.maps import ARITHMETIC, read_arithmetic
 
 _SCALES = frozenset({"Mul", "Div"})
@@ -31,6 +31,9 @@ def batchnorm_ending_at(analysis: Analysis, node: ir.Node | None) -> list[ir.Nod
 
 
 def is_part_of_batchnorm(analysis: Analysis, node: ir.Node) -> bool:
+    """Whether a node is the operator itself, or a step of one that is spelled out."""
+    if op(node) == BATCHNORM:
+        return True
     end: ir.Node | None = node
     for _ in range(_LONGEST):
         if node in batchnorm_ending_at(analysis, end):

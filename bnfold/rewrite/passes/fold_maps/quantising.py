@@ -12,6 +12,7 @@ from bnfold.algebra.affine import IDENTITY, Affine, along
 from bnfold.algebra.linear import Linear
 from bnfold.graph.nodes import RESHAPES, attribute, op, required
 from bnfold.graph.ops.projections import data_index
+from bnfold.graph.ops.spelled_out import is_part_of_batchnorm
 from bnfold.graph.view import ModelView
 from bnfold.rewrite.passes.fold_maps.levels import levels_of
 from bnfold.rewrite.passes.fold_maps.plan import Plan
@@ -37,9 +38,7 @@ class Harm(NamedTuple):
 
 
 def harm_of(plan: Plan, model: ModelView, layers: int) -> Harm:
-    """Every quantiser itself folds a map that comes straight after its own layer, so that costs nothing."""
-    between = (node for node in plan.visited[1:] if node not in plan.edit.parameters)
-    if plan.forth.is_identity and len(plan.edit.parameters) == 1 and all(_only_passes_on(model, n) for n in between):
+    if _is_routine(model, plan):
         return Harm()
     losses = list(_losses(model, plan))
     leeway = 1 if plan.norm and plan.norm.has_statistics else _LEEWAY
@@ -51,6 +50,15 @@ def harm_of(plan: Plan, model: ModelView, layers: int) -> Harm:
         return Harm(True, added, description)
     is_over_budget = added > _SLIGHT and model.noise + added > max(_LEAST_BUDGET, _BUDGET_PER_LAYER * layers)
     return Harm(is_over_budget, added, f"{description}, on top of what other folds add")
+
+
+def _is_routine(model: ModelView, plan: Plan) -> bool:
+    """Whether it is a BatchNorm or a bias straight after its own layer, which every quantiser would fold itself."""
+    between = (node for node in plan.visited[1:] if node not in plan.edit.parameters)
+    is_adjacent = (
+        plan.forth.is_identity and len(plan.edit.parameters) == 1 and all(_only_passes_on(model, n) for n in between)
+    )
+    return is_adjacent and (plan.back.scale.size == 1 or is_part_of_batchnorm(model.analysis, plan.start))
 
 
 def _only_passes_on(model: ModelView, node: ir.Node) -> bool:
