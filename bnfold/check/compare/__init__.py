@@ -76,9 +76,10 @@ class _Pair:
         self._over = self._difference.errors > self._tolerance * tolerances.channel_leeway
         self._over[:, 0] = self._difference.errors[:, 0] > self._tolerance
         self._is_final = tolerances.is_binding(name) and self._over[:, 0].any()
-        self._means = [
-            mean_error(a, b) if over.any() else 0.0 for a, b, over in zip(wanted, got, self._over, strict=True)
-        ]
+        self._means = np.zeros(len(wanted))
+        for sample in np.flatnonzero(self._over.any(axis=1)):
+            self._means[sample] = mean_error(wanted[sample], got[sample])
+        self._is_drowned = self._over[:, 0] & (self._means > _DROWNED)
         self._moved, self._moved_means = np.zeros_like(self._difference.gaps), np.zeros(len(wanted))
 
     def observe(self, sample: int, plain: Any, noisy: Any) -> None:
@@ -95,7 +96,9 @@ class _Pair:
     def _unexplained(self, margin: float) -> Array:
         """One number that noise moves a long way must not excuse many, so the average counts too."""
         on_average = self._over[:, 0] & (self._means > margin * self._moved_means)
-        return np.asarray(self._over & ((self._difference.gaps > margin * self._moved) | on_average[:, None]))
+        by_channel = (self._difference.gaps > margin * self._moved) & ~self._is_drowned[:, None]
+        by_channel[:, 0] = self._difference.gaps[:, 0] > margin * self._moved[:, 0]
+        return np.asarray(self._over & (by_channel | on_average[:, None]))
 
     def finding(self) -> Finding:
         errors, unexplained = self._difference.errors, self._unexplained(_MARGIN)
@@ -104,7 +107,7 @@ class _Pair:
             column = 0 if by_column[0] else int(by_column.argmax())
             comparison = Comparison(self.name, self._role, float(by_column[column]), self._tolerance)
             return Finding.of(comparison, self._wanted, self._difference.channel(column) if column else None)
-        clear = [sample for sample, mean in enumerate(self._means) if mean <= _DROWNED]
+        clear = np.flatnonzero(~self._is_drowned).tolist()
         error = float(errors[clear or slice(None), 0].max())
         comparison = Comparison(self.name, self._role, error, max(error, self._tolerance))
         return Finding.of(comparison, [self._wanted[sample] for sample in clear], is_excused=error > self._tolerance)

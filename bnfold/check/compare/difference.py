@@ -22,9 +22,10 @@ class Difference:
     def __init__(self, wanted: Sequence[Any], got: Sequence[Any], is_inner: bool) -> None:
         arrays = [as_array(value) for value in wanted]
         lengths = zip(*(array.shape for array in arrays), strict=False)
-        is_even = all(a.size and a.ndim == arrays[0].ndim and a.dtype.kind == "f" for a in arrays)
-        self._axes = {axis: n for axis, (n, *rest) in enumerate(lengths) if is_even and n > 1 and set(rest) <= {n}}
         is_float = all(array.dtype.kind == "f" for array in arrays)
+        is_even = is_float and all(array.size and array.ndim == arrays[0].ndim for array in arrays)
+        needs_channels = is_even and not all(map(np.array_equal, arrays, map(as_array, got)))
+        self._axes = {axis: n for axis, (n, *rest) in enumerate(lengths) if needs_channels and n > 1 and {*rest} <= {n}}
         sizes = np.array([self._maxima(np.abs(array)) if is_float else np.ones(1) for array in arrays])
         self._is_plain = is_float and sizes.max() < -_MASK  # so there is no NaN, infinity or mask to look for
         if is_float and not self._is_plain:
