@@ -1,7 +1,7 @@
 """How much more noise int8 would add after a fold than before it, estimated without data.
 
 A quantiser gives a whole tensor one step, in proportion to its range, so a channel that is small beside the largest
-drowns. Each function returns a ratio of noise powers. The `levels` of a tensor are the map that makes it out of
+drowns. A loss is a ratio of noise powers. The `levels` of a tensor are the map that makes it out of
 standard normal noise: its scale is each channel's deviation, and its shift the mean.
 """
 

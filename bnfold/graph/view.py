@@ -14,13 +14,14 @@ from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import PRECISIONS, Precision
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import BATCHNORM, op, required
-from bnfold.graph.ops.layers import LAYERS, output_axis, read_layer
+from bnfold.graph.ops.layers import LAYERS, read_layer
+from bnfold.graph.ops.layouts import output_axis
 from bnfold.graph.ops.maps import MapNode, read_arithmetic, read_norm, read_sign
 from bnfold.graph.ops.projections import data_index, is_projection, read_projection, weights_of
 from bnfold.graph.ops.quantised import Narrow, quantiser_of
 from bnfold.graph.origins import Origins
+from bnfold.graph.refusal import Refusal
 from bnfold.graph.storage import is_narrow, would_grow
-from bnfold.graph.surroundings import Surroundings
 
 Parameters = Linear | Norm
 ABSORBERS = LAYERS | {BATCHNORM}  # the operators that have Parameters, and so can take in a map
@@ -39,8 +40,7 @@ class ModelView:
     exact: dict[ir.Node, Parameters] = field(default_factory=dict)
     gains: dict[ir.Value, Array] = field(default_factory=dict)  # how many times as large tensors have become
     noise: float = 0  # what the folds so far are estimated to add in int8, in multiples of one layer's own
-    # Why a map stays, for as long as nothing changes where its plans went.
-    refusals: dict[ir.Node, tuple[Blocked, Surroundings]] = field(default_factory=dict)
+    refusals: dict[ir.Node, Refusal] = field(default_factory=dict)  # of the maps that stay
     rewired: set[ir.Node] = field(default_factory=set)  # nodes that an edit has given another input
 
     def check_editable(self, node: ir.Node) -> None:

@@ -16,8 +16,7 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
 from bnfold.graph.ops import quantised
-from bnfold.graph.ops.layouts import RECURRENT
-from bnfold.graph.ops.layouts import output_axis as output_axis
+from bnfold.graph.ops.layouts import RECURRENT, output_axis
 from bnfold.graph.ops.projections import data_index, is_projection, recurrent_bias
 
 LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.graph.nodes import BATCHNORM, op
 from bnfold.graph.ops.layers import LAYERS
-from bnfold.graph.ops.maps import ARITHMETIC
-from bnfold.graph.surroundings import Surroundings
+from bnfold.graph.ops.maps import ARITHMETIC, MapNode
+from bnfold.graph.refusal import Refusal
 from bnfold.rewrite.edit import Edit, Pass
 from bnfold.rewrite.passes.fold_maps import idioms
 from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
@@ -21,6 +22,11 @@ BUDGETS = (3, 12, 48, 256)  # of nodes: plans advance side by side, so that a sh
 _TOO_LONG = Blocked(f"more than {BUDGETS[-1]} nodes would be involved", Cause.NO_GAIN)
 
 Results = dict[Plan, Harm | Blocked]  # how each plan has ended
+
+
+class Finished(NamedTuple):
+    harm: Harm
+    plan: Plan
 
 
 class FoldMaps(Pass):
@@ -36,32 +42,33 @@ class FoldMaps(Pass):
         return sum(op(node) in LAYERS and node.graph is not None for node in self.model.origins)
 
     def plan(self, node: ir.Node) -> Edit | None:
-        if (known := self.model.refusals.get(node)) and known[1].is_unchanged:
-            raise Blocked(str(known[0]), known[0].cause)
+        if (refusal := self.model.refusals.get(node)) and refusal.still_holds:
+            raise refusal.blocked()
         is_norm, found = op(node) == BATCHNORM, self.model.map_of(node)
         if found is None or not (is_norm or self._is_free(node)):
             return None
         self.model.precision(node.outputs[0])
+        harm, plan = self._choose(node, found)
+        edit = plan.edit
+        edit.replacements[node.outputs[0]] = plan.source
+        edit.destinations = [*edit.parameters, *(reader for reader, _ in edit.inputs)]
+        edit.counts = {"constants_folded": int(not is_norm)}
+        if harm.is_excessive:
+            edit.notes = [*edit.notes, f"--require-all folded {self.model.origins.describe(node)}: {harm.description}"]
+        else:
+            edit.noise = harm.added
+        return edit
+
+    def _choose(self, node: ir.Node, found: MapNode) -> Finished:
         results = Results()
         for ways in (placements, equalising):
             self._race((Plan(self._sweep, node, found.operand, *parts) for parts in ways(found.map)), results)
-            if not (best := _least_harmful(results)):
-                raise self._refusal(node, results)
-            if best[1].is_slight:
+            if not (best := _least_harmful(results)) or best.harm.is_slight:
                 break
-        plan, harm = best
-        if harm.is_excessive:
-            if not self.options.require_all:
-                raise self._refusal(node, results)
-            plan.edit.notes = [
-                *plan.edit.notes,
-                f"--require-all folded {self.model.origins.describe(node)}: {harm.description}",
-            ]
-        plan.edit.replacements[node.outputs[0]] = plan.source
-        plan.edit.destinations = [*plan.edit.parameters, *(reader for reader, _ in plan.edit.inputs)]
-        plan.edit.noise = 0 if harm.is_excessive else harm.added
-        plan.edit.counts = {"constants_folded": int(not is_norm)}
-        return plan.edit
+        if not best or (best.harm.is_excessive and not self.options.require_all):
+            self.model.refusals[node] = refusal = self._refusal(results)
+            raise refusal.blocked()
+        return best
 
     def _is_free(self, node: ir.Node) -> bool:
         return node not in self._sweep.idioms and not idioms.is_parameter(self.analysis, node)
@@ -76,7 +83,7 @@ class FoldMaps(Pass):
                     unfinished.append(plan)
                 elif isinstance(result, Harm) and result.is_slight:
                     return
-            if (best := _least_harmful(results)) and not best[1].is_excessive:
+            if (best := _least_harmful(results)) and not best.harm.is_excessive:
                 return
             plans = unfinished
 
@@ -88,15 +95,14 @@ class FoldMaps(Pass):
             return blocked
         return Harm() if self.options.float_only else harm_of(plan, self.model, self._layers)
 
-    def _refusal(self, node: ir.Node, results: Results) -> Blocked:
+    def _refusal(self, results: Results) -> Refusal:
         """One way would be enough, so the obstacle that is easiest to remove decides."""
         backward, forward, *divided = (self._obstacle(plan, result) for plan, result in results.items())
         deciding = max(backward, forward, *divided, key=lambda blocked: blocked.cause.rank)
         divides = "" if deciding in (backward, forward) else f"; nor part each way, as {deciding}"
         reason = f"cannot go backward, as {backward}; nor forward, as {forward}{divides}"
-        seen = Surroundings(self.analysis, (each for plan in results for each in (*plan.visited, plan.at)))
-        self.model.refusals[node] = Blocked(reason, deciding.cause), seen
-        return Blocked(reason, deciding.cause)
+        seen = (node for plan in results for node in (*plan.visited, plan.at))
+        return Refusal(reason, deciding.cause, self.analysis, seen)
 
     def _obstacle(self, plan: Plan, result: Harm | Blocked) -> Blocked:
         obstacle = Blocked(result.description, Cause.INT8) if isinstance(result, Harm) else result
@@ -107,6 +113,6 @@ class FoldMaps(Pass):
         return self._sweep.dead_ends.deciding(obstacle, plan.source, name, plan.edit.changed)
 
 
-def _least_harmful(results: Results) -> tuple[Plan, Harm] | None:
-    finished = ((plan, result) for plan, result in results.items() if isinstance(result, Harm))
-    return min(finished, key=lambda pair: pair[1], default=None)
+def _least_harmful(results: Results) -> Finished | None:
+    finished = (Finished(result, plan) for plan, result in results.items() if isinstance(result, Harm))
+    return min(finished, key=lambda each: each.harm, default=None)
