@@ -23,22 +23,13 @@ class Affine:
     Both have size 1 on each axis along which they do not vary, and no leading axes of that size.
     """
 
-    __slots__ = ("scale", "shift")
+    __slots__ = ("is_identity", "scale", "scales", "shift", "shifts")
 
     def __init__(self, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> None:
         self.scale, self.shift = _compact(scale), _compact(shift)
-
-    @property
-    def scales(self) -> bool:
-        return self.scale.ndim > 0 or bool(self.scale != 1)
-
-    @property
-    def shifts(self) -> bool:
-        return self.shift.ndim > 0 or bool(self.shift != 0)
-
-    @property
-    def is_identity(self) -> bool:
-        return not (self.scales or self.shifts)
+        self.scales: bool = self.scale.ndim > 0 or self.scale.item() != 1
+        self.shifts: bool = self.shift.ndim > 0 or self.shift.item() != 0
+        self.is_identity = not (self.scales or self.shifts)
 
     @property
     def is_finite(self) -> bool:
@@ -58,11 +49,13 @@ class Affine:
         return np.asarray(self.scale * x.astype(np.float64) + self.shift)
 
     def then(self, after: Affine) -> Affine:
+        if self.is_identity or after.is_identity:
+            return after if self.is_identity else self
         return Affine(after.scale * self.scale, after.scale * self.shift + after.shift)
 
     def undoing(self, done: Affine) -> Affine:
         """What is left of this map for a tensor that `done` has already been applied to."""
-        scale = np.where(self.scale == done.scale, 1.0, self.scale / done.scale)
+        scale = np.where(self.scale == done.scale, 1.0, self.scale / done.scale) if done.scales else self.scale
         return Affine(scale, self.shift - scale * done.shift)
 
     def rearranged(self, move: Callable[[Array], Array], rank: int) -> Affine:
@@ -107,7 +100,9 @@ def joined(maps: Mapping[Sequence[int], Affine], length: int, axis: int, rank: i
 def _compact(values: ArrayLike) -> Array:
     array = np.asarray(values, np.float64)
     if array.size == 1:
-        return array.reshape(())
+        return array.reshape(()) if array.ndim else array
+    if array.size == len(array) > 0 and array.item(0) != array.item(-1):  # the usual map, along its first axis
+        return array
     for axis, length in enumerate(array.shape):
         # The two ends nearly always differ, which saves looking at the rest.
         if length > 1 and (array.size != length or array.item(0) == array.item(-1)):

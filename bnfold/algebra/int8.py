@@ -91,7 +91,8 @@ def _rescaling_loss(growth: float, scale: Array, importance: Array) -> float:
 
 def _ratio(after: Array, before: Array) -> float:
     """The worst one. Where there is no signal, nothing is lost."""
-    return float(np.nan_to_num(after / before, nan=1).max())
+    ratios = after / before
+    return float(np.where(np.isnan(ratios), 1, ratios).max())
 
 
 def _span(deviation: Array, mean: Array) -> float:

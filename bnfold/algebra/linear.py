@@ -29,6 +29,8 @@ class Weights:
     def peaks(self) -> Array:
         """The largest magnitude for each output channel."""
         array = self.read()
+        if array.strides[1] < array.strides[2]:  # stored input by input; short runs are slow to reduce
+            array = np.stack([array.max(2), array.min(2)], 2)
         axes = tuple(range(2, array.ndim))
         return np.ravel(np.maximum(array.max(axes), -array.min(axes))).astype(np.float64)
 

@@ -44,7 +44,8 @@ class Precision:
         peak = (peaks := layer.weights.peaks * np.abs(layer.out_scale)).max()
         self._check(np.maximum(peak * in_scale.max(), bias), self.floor, peak and max(peak, bias))
         # A small scale on an input means that input may be large, and with it any error in its weights.
-        if (smallest := in_scale.min(initial=1.0, where=in_scale > 0)) < 1 and peak:
+        smallest = in_scale.min(initial=1.0, where=in_scale > 0)
+        if smallest < 1 and 0 < peak * float(np.finfo(self.dtype).eps) ** 2 < self.floor / smallest:
             typical = np.median(peaks[peaks > peak * float(np.finfo(self.dtype).eps)])
             self._check(0, self.floor / max(smallest, 1 / self.reach), typical)
 

@@ -10,7 +10,7 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.names import Names
-from bnfold.graph.nodes import is_needed, name_of, op, operand, subgraphs, walk
+from bnfold.graph.nodes import attribute, is_needed, name_of, op, operand, subgraphs, walk
 from bnfold.graph.origins import Origins
 
 
@@ -44,11 +44,13 @@ class Editor:
     def set_attributes(self, node: ir.Node, attributes: Mapping[str, Any]) -> None:
         """None removes an attribute."""
         for name, value in attributes.items():
-            if value is not None:
+            if value == attribute(node, name):
+                continue
+            self._stale[node] = None
+            if value is None:
+                del node.attributes[name]
+            else:
                 node.attributes.add(ir.convenience.convert_attribute(name, value))
-                self._stale[node] = None
-            elif node.attributes.pop(name, None):
-                self._stale[node] = None
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         if index >= len(node.inputs):
