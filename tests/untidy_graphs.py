@@ -95,6 +95,12 @@ class Untidy:
             sizes[axis:axis], dims = [[1]], (*x.dims[:axis], 1, *x.dims[axis:])
         return g.Reshape(x.name, g.Concat(*sizes, axis=0)), dims
 
+    def add_slice(self, x):
+        if is_open(length := x.dims[axis := self.random.randrange(len(x.dims))]) or length < 2:
+            return None
+        y = self.g.Slice(x.name, *self.pick([([1], [99], [axis], [2]), ([-2], [-99], [axis], [-2])]))
+        return y, (*x.dims[:axis], length // 2, *x.dims[axis + 1 :])
+
     def add_squeeze(self, x):
         if 1 in x.dims and len(x.dims) > 2:
             axis = x.dims.index(1)

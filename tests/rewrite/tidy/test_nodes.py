@@ -34,6 +34,17 @@ def chosen(g):
     return g.bn(g.If(g.Equal(g.Shape(x, start=3), [6]), **bodies))
 
 
+def focus(g):
+    """YOLOv5's first layer."""
+    x = g.image()
+    rows = [g.Slice(x, [start], [2**62], [2], [2]) for start in (0, 1)]
+    return g.Concat(*[g.Slice(y, [start], [2**62], [-1], [2]) for y in rows for start in (0, 1)], axis=1)
+
+
+def concats(g):
+    return g.Concat(g.Concat(g.Concat(g.image(), g.image(), axis=1), g.image(), axis=-3), g.image(), axis=1)
+
+
 def relu6(g, x):
     return g.Clip(g.Add(x, 3.0), 0.0, 6.0)
 
@@ -54,6 +65,13 @@ CASES = {
     "through a wider type": ("Tanh", lambda g: cast_through(g, TensorProto.DOUBLE)),
     "through a narrower type": ("Cast Cast Tanh", lambda g: cast_through(g, TensorProto.INT32)),
     "reshapes in a row": ("Reshape", lambda g: g.Unsqueeze(g.Flatten(g.image()), [1])),
+    "slices along other axes": ("Concat Slice Slice Slice Slice", focus),
+    "slices along one axis": ("Slice Slice", lambda g: g.Slice(g.Slice(g.image(), [1], [5], [3]), [1], [3], [-1])),
+    "concats along one axis": ("Concat", concats),
+    "concats along other axes": (
+        "Concat Concat",
+        lambda g: g.Concat(g.input("batch", 6, 12, 6), g.Concat(g.image(), g.image(), axis=2), axis=1),
+    ),
     "keras": ("Add Concat Conv Conv Conv Elu Elu Max", keras_block),
     "a layout that is an output": (
         "Relu Transpose",
@@ -76,6 +94,13 @@ CASES = {
 @pytest.mark.parametrize(("remains", "recipe"), CASES.values(), ids=CASES)
 def test_tidies(remains, recipe):
     assert left(folded(recipe, merge=False)) == remains
+
+
+def test_slices_join_before_opset_10():
+    def recipe(g):
+        return g.Slice(g.Slice(g.image(), starts=[1], ends=[-1], axes=[2]), starts=[0, 2], ends=[1, 9])
+
+    assert left(folded(recipe, opset=9)) == "Slice"
 
 
 @pytest.mark.parametrize("external", [False, True])

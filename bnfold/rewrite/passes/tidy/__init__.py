@@ -2,6 +2,7 @@
 
 from bnfold.rewrite.passes.tidy.activations import FuseHardGates, LeakUniformly
 from bnfold.rewrite.passes.tidy.constants import FoldConstants
+from bnfold.rewrite.passes.tidy.copies import JoinConcats, JoinSlices
 from bnfold.rewrite.passes.tidy.duplicates import ComputeOnce, ShareWeights
 from bnfold.rewrite.passes.tidy.idle import DropDead, DropIdle, DropNeutral, TakeBranch
 from bnfold.rewrite.passes.tidy.layout import CancelLayout, FixTargets
@@ -17,6 +18,8 @@ TIDYING = (
     FixTargets,
     CancelLayout,
     CancelAcross,
+    JoinSlices,
+    JoinConcats,
     AbsorbPadding,
     FuseHardGates,  # folding would take their constants apart
     LeakUniformly,
