@@ -252,6 +252,8 @@ class Grower:
         if channels % 4 == 0 and self.chance(0.5):
             y = self.g.DepthToSpace(x.name, blocksize=2, mode=self.pick(["DCR", "CRD"]))
             return y, (channels // 4, 2 * height, 2 * width)
+        if height % 2 == width % 2 == 0 and channels <= 6 and self.chance(0.5):
+            return self.g.SpaceToDepth(x.name, blocksize=2), (4 * channels, height // 2, width // 2)
         y = self.g.Resize(x.name, "", [1.0, 1.0, 2.0, 1.1], mode=self.pick(["nearest", "linear", "cubic"]))
         return y, (channels, 2 * height, int(width * 1.1))
 

@@ -19,11 +19,11 @@ from bnfold.files.load import Document, ModelFile, reopen
 from bnfold.files.save import Draft
 from bnfold.garbage import collector_paused
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.history import Rewrite
+from bnfold.graph.editing.history import Rewrite
 from bnfold.graph.interface import unlist_weights
 from bnfold.graph.nodes import all_nodes
 from bnfold.reports import FoldReport
-from bnfold.rewrite.driver import Log, optimise
+from bnfold.rewrite.optimise import Log, optimise
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.prepare import prepare
 

@@ -11,7 +11,7 @@ from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput
 from bnfold.files.load import Document, reopen
 from bnfold.files.structure import graphs_of
-from bnfold.graph.preprocessing import Preprocessing
+from bnfold.graph.preparing.preprocessing import Preprocessing
 from bnfold.reports import FoldReport
 
 PerChannel = str | float | Iterable[float] | None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bnfold.reports import Census, FoldReport
-from bnfold.rewrite.driver import Log
+from bnfold.rewrite.optimise import Log
 
 
 def summarise(log: Log, nodes: tuple[int, int], sizes: tuple[int, int], notes: Sequence[str]) -> FoldReport:

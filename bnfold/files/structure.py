@@ -6,8 +6,8 @@ import onnx
 import onnx_ir as ir
 
 from bnfold import limits
-from bnfold.graph.functions import count_expanded
 from bnfold.graph.nodes import describe, roots, walk
+from bnfold.graph.preparing.functions import count_expanded
 
 Body = onnx.GraphProto | onnx.FunctionProto
 

@@ -13,13 +13,13 @@ from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import PRECISIONS, Precision
 from bnfold.graph.analysis import Analysis
+from bnfold.graph.editing.origins import Origins
 from bnfold.graph.nodes import BATCHNORM, op, required
 from bnfold.graph.ops.layers import LAYERS, read_layer
 from bnfold.graph.ops.layouts import output_axis
 from bnfold.graph.ops.maps import MapNode, read_arithmetic, read_norm, read_sign
 from bnfold.graph.ops.projections import data_index, is_projection, read_projection, weights_of
 from bnfold.graph.ops.quantised import Narrow, quantiser_of
-from bnfold.graph.origins import Origins
 from bnfold.graph.refusal import Refusal
 from bnfold.graph.storage import is_narrow, would_grow
 

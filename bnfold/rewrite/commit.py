@@ -9,7 +9,7 @@ import onnx_ir as ir
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import Precision
-from bnfold.graph.editor import Editor
+from bnfold.graph.editing.editor import Editor
 from bnfold.graph.nodes import operand, required
 from bnfold.graph.ops.layers import needs_add, write_layer
 from bnfold.graph.ops.maps import write_norm

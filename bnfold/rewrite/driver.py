@@ -1,59 +1,76 @@
-"""All the rewrites of one model, and the account of them."""
+"""Runs passes until none finds anything to do. It knows none of them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from bnfold.graph.analysis import Analysis
-from bnfold.graph.cost import Cost, cost_of, nominal_shapes
-from bnfold.graph.editor import Editor
-from bnfold.graph.history import Rewrite, RewriteId
-from bnfold.graph.interface import relist_weights
-from bnfold.graph.notes import derive_notes
-from bnfold.graph.origins import Origins
+from bnfold.algebra.blocked import Blocked, Cause
+from bnfold.graph.editing.editor import Editor
+from bnfold.graph.editing.history import Rewrite, RewriteId
 from bnfold.graph.view import ModelView
-from bnfold.reports import Outcome, Shapes
-from bnfold.rewrite.loop import Driver
+from bnfold.reports import Action
+from bnfold.rewrite.commit import commit
+from bnfold.rewrite.edit import Edit, Pass
 from bnfold.rewrite.options import Options
-from bnfold.rewrite.outcomes import find_batchnorms, outcomes_of, unmerged
-from bnfold.rewrite.pipeline import stages
 
 
-@dataclass(frozen=True)
-class Log:
-    rewrites: tuple[Rewrite, ...]
-    batchnorms: tuple[Outcome, ...]
-    unmerged: tuple[Outcome, ...]
-    counts: Mapping[str, int]  # by the name of the report's field
-    notes: tuple[str, ...]
-    before: Cost
-    after: Cost
-    counted_at: Shapes
+class Removal(NamedTuple):
+    action: Action
+    destinations: tuple[str, ...]
 
 
-def optimise(model: ir.Model, analysis: Analysis, options: Options, excluded: Mapping[RewriteId, str]) -> Log:
-    """Rewrite a model in place. `excluded` names the rewrites to leave out, each with what was wrong with it."""
-    origins = Origins(model)
-    kept = {origin.position: options.keeping(origin.name or "") for origin in origins.values() if options.keep}
-    unused = set(options.keep).difference(*kept.values())
-    view = ModelView(analysis, origins, spared={position for position, patterns in kept.items() if patterns})
-    driver = Driver(view, Editor(model, analysis, origins), options, excluded)
-    with np.errstate(all="ignore"):  # results that are not finite are caught where they matter
-        batchnorms, before = find_batchnorms(view), cost_of(model, analysis)
-        for passes in stages(options):
-            driver.run(passes)
-    derive_notes(model, analysis)
-    log = Log(
-        tuple(driver.rewrites),
-        outcomes_of(batchnorms, driver),
-        unmerged(driver),
-        driver.counts,
-        (*driver.notes, *(f"--keep '{pattern}' matches no node" for pattern in options.keep if pattern in unused)),
-        before,
-        cost_of(model, analysis),
-        {str(value.name): shape for value, shape in nominal_shapes(model, analysis).items()},
-    )
-    relist_weights(model)
-    return log
+@dataclass
+class Driver:
+    """`excluded` names the rewrites to leave out, each with what was wrong with it."""
+
+    model: ModelView
+    editor: Editor
+    options: Options
+    excluded: Mapping[RewriteId, str]
+    rewrites: list[Rewrite] = field(default_factory=list)
+    removals: dict[int, Removal] = field(default_factory=dict)  # by position in the original
+    obstacles: dict[RewriteId, Blocked] = field(default_factory=dict)  # those of the latest try
+    counts: Counter[str] = field(default_factory=Counter)
+    notes: dict[str, None] = field(default_factory=dict)
+    _swept_at: dict[type[Pass], int] = field(default_factory=dict)  # the number of rewrites when each last began
+
+    def run(self, passes: Sequence[type[Pass]]) -> None:
+        while waiting := [kind for kind in passes if self._swept_at.get(kind) != len(self.rewrites)]:
+            for kind in waiting:
+                self._swept_at[kind] = len(self.rewrites)
+                self._sweep(kind)
+
+    def _sweep(self, kind: type[Pass]) -> None:
+        origins, op_types, rewrite = self.model.origins, kind.op_types, kind(self.model, self.options)
+        nodes = [node for node in origins if node.op_type in op_types and not node.domain and node.graph is not None]
+        for node in sorted(nodes, key=origins.__getitem__):
+            if node.graph is None:
+                continue
+            self.obstacles.pop(key := RewriteId(kind.name, origins[node].position), None)
+            try:
+                if key in self.excluded:
+                    raise Blocked(self.excluded[key], Cause.UNCHECKED)
+                self.model.check_editable(node)
+                edit = rewrite.plan(node)
+            except Blocked as blocked:
+                self.obstacles[key] = Blocked(str(blocked), blocked.cause)  # a traceback would keep its plan alive
+                continue
+            if edit:
+                self._commit(kind, key, node, edit)
+        self.notes.update(dict.fromkeys(sorted(rewrite.notes)))
+
+    def _commit(self, kind: type[Pass], key: RewriteId, node: ir.Node, edit: Edit) -> None:
+        origins, known = self.model.origins, len(self.model.origins)
+        description = f"{kind.name} {origins.describe(node)}"
+        removal = Removal(kind.action, tuple(dict.fromkeys(map(origins.describe, edit.destinations))))
+        edited, removed = commit(self.model, self.editor, edit)
+        self.removals.update((origins[gone].position, removal) for gone in removed if origins[gone].name is not None)
+        touched = tuple({origins[each].position: None for each in (node, *edited)})
+        self.rewrites.append(Rewrite(key, description, touched, tuple(edit.changed)))
+        self.counts.update(edit.counts)
+        if kind.counter:
+            self.counts[kind.counter] += len(removed) - (len(origins) - known)
+        self.notes.update(dict.fromkeys(edit.notes))

@@ -3,13 +3,13 @@
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
-from bnfold.graph.history import RewriteId
+from bnfold.graph.editing.history import RewriteId
 from bnfold.graph.nodes import BATCHNORM, op
 from bnfold.graph.ops.maps import check_norm
 from bnfold.graph.ops.spelled_out import batchnorm_ending_at
 from bnfold.graph.view import ModelView
 from bnfold.reports import Outcome
-from bnfold.rewrite.loop import Driver
+from bnfold.rewrite.driver import Driver
 from bnfold.rewrite.passes.fold_maps import FoldMaps
 from bnfold.rewrite.passes.merge import MergeBranches
 

@@ -3,14 +3,14 @@
 from bnfold.rewrite.edit import Pass
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.as_conv import AsConv
-from bnfold.rewrite.passes.chains import JoinLayers
-from bnfold.rewrite.passes.channels import RemoveChannels
-from bnfold.rewrite.passes.constant_filters import SkipConstantFilters
 from bnfold.rewrite.passes.fold_maps import FoldMaps
 from bnfold.rewrite.passes.merge import MergeBranches
 from bnfold.rewrite.passes.merge.equalise import EqualiseMerged
-from bnfold.rewrite.passes.order import EnlargeLast, PoolFirst
 from bnfold.rewrite.passes.reorder_channels import ReorderChannels
+from bnfold.rewrite.passes.shrink.chains import JoinLayers
+from bnfold.rewrite.passes.shrink.channels import RemoveChannels
+from bnfold.rewrite.passes.shrink.constant_filters import SkipConstantFilters
+from bnfold.rewrite.passes.shrink.order import EnlargeLast, PoolFirst
 from bnfold.rewrite.passes.tidy import SHARING, TIDYING
 from bnfold.rewrite.passes.tidy.layout import CancelLayout
 

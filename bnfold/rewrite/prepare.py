@@ -6,10 +6,10 @@ from itertools import chain
 import onnx_ir as ir
 
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.functions import count_expanded, inline_functions
 from bnfold.graph.nodes import BATCHNORM, all_nodes, name_of
-from bnfold.graph.opsets import convert_opset
-from bnfold.rewrite.driver import optimise
+from bnfold.graph.preparing.functions import count_expanded, inline_functions
+from bnfold.graph.preparing.opsets import convert_opset
+from bnfold.rewrite.optimise import optimise
 from bnfold.rewrite.options import Options
 
 

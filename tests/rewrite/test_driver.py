@@ -7,8 +7,8 @@ from graphs import BN, Builder, build, error, folded, left, session
 
 import bnfold
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.history import RewriteId
-from bnfold.rewrite.driver import optimise
+from bnfold.graph.editing.history import RewriteId
+from bnfold.rewrite.optimise import optimise
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.fold_maps import BUDGETS, FoldMaps
 from bnfold.rewrite.passes.fold_maps.plan import Plan

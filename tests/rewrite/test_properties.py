@@ -28,7 +28,7 @@ def test_folding_keeps_outputs_adds_no_nodes_and_leaves_nothing_to_do(seeds):
 def test_the_random_graphs_use_every_operator_that_has_a_rule():
     used = {name for seed in SEEDS for name in operators(random_model(seed))}
     assert RULES.keys() - used == {"Upsample"}  # the older Resize, with the same rule
-    assert {"Abs", "Softplus", "Tanh"} <= used - RULES.keys()
+    assert {"Softplus", "Tanh"} <= used - RULES.keys()  # and some that no map can cross
 
 
 def test_verification_raises_no_false_alarm():

@@ -18,7 +18,7 @@ from bnfold.check.runtime.branches import coverage
 from bnfold.check.runtime.pieces import Program
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.load import ModelFile
-from bnfold.graph.history import Rewrite
+from bnfold.graph.editing.history import Rewrite
 from bnfold.reports import VerifyReport
 from bnfold.reports.verify import Role
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from bnfold.graph.history import Rewrite
+from bnfold.graph.editing.history import Rewrite
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from bnfold.check.runtime.branches import Place
 from bnfold.check.traits import sources_of
-from bnfold.graph.history import Rewrite
+from bnfold.graph.editing.history import Rewrite
 from bnfold.graph.nodes import all_nodes
 
 

@@ -13,7 +13,7 @@ from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.precision import Precision
 from bnfold.algebra.window import Taps, Transposition, Window
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.editor import Editor
+from bnfold.graph.editing.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
 from bnfold.graph.ops import quantised
 from bnfold.graph.ops.layouts import RECURRENT, output_axis

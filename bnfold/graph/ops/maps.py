@@ -11,7 +11,7 @@ from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import Precision
 from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.editor import Editor
+from bnfold.graph.editing.editor import Editor
 from bnfold.graph.nodes import attribute, describe, op, operand, required
 
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})

@@ -11,7 +11,7 @@ from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.editor import Editor
+from bnfold.graph.editing.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
 from bnfold.graph.storage import full_bytes
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.dims import fixed
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.evaluator import find_kernel
+from bnfold.graph.analysis.evaluator import find_kernel
 from bnfold.graph.nodes import RESHAPES, op, operand
 from bnfold.graph.operators import Operator
 

@@ -45,7 +45,7 @@ def reshape(site: Site, step: Affine) -> Affine:
     return step.reshaped(old, new) if site.forward else step.reshaped(new, old)
 
 
-@unary("DepthToSpace")
+@unary("DepthToSpace", "SpaceToDepth")
 def depth_to_space(site: Site, step: Affine) -> Affine:
     block = attribute(site.node, "blocksize") ** 2
     interleaved = attribute(site.node, "mode", "DCR") == "DCR"

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Dim, Open, product, ratio, unknown
-from bnfold.graph.evaluator import Kernel
+from bnfold.graph.analysis.evaluator import Kernel
 from bnfold.graph.nodes import RESHAPES
 
 # The operators that only move numbers, and the inputs that they move.

@@ -14,9 +14,9 @@ from bnfold.algebra.linear import Linear
 from bnfold.graph.nodes import attribute, op, required, sole_reader
 from bnfold.graph.ops.sizes import target_of
 from bnfold.rewrite.edit import Edit, New, Operand, Pass
-from bnfold.rewrite.passes.crossing import across, passes_shift
 from bnfold.rewrite.passes.merge.branches import Branch, as_layer, follow
-from bnfold.rewrite.passes.resizing import place_in_target, with_size
+from bnfold.rewrite.passes.shrink.crossing import across, passes_shift
+from bnfold.rewrite.passes.shrink.resizing import place_in_target, with_size
 
 # What an operator costs for each number on its larger side, in multiplications of a convolution.
 _RESIZES = {"Resize": 16, "Upsample": 16}

@@ -71,6 +71,11 @@ FOLDS = {
         "Conv DepthToSpace",
         lambda g: g.bn(g.DepthToSpace(g.conv(g.image(), outs=24), blocksize=2)),
     ),
+    "after space to batch": ("Conv SpaceToDepth Transpose Transpose", lambda g: across_batch(g, g.SpaceToDepth)),
+    "before space to depth": (
+        "Conv SpaceToDepth Tanh",
+        lambda g: g.pointwise(g.SpaceToDepth(stranded(g), blocksize=2), ins=24),
+    ),
     "after batch to space": ("Conv DepthToSpace Transpose Transpose", lambda g: across_batch(g, g.DepthToSpace)),
     "before a slice from before the front": (
         "Conv Slice Tanh",

@@ -12,8 +12,8 @@ from bnfold.algebra.widths import Width
 from bnfold.graph.nodes import BATCHNORM, attribute, op, required
 from bnfold.graph.ops.layers import LAYERS
 from bnfold.graph.view import ModelView
-from bnfold.rewrite.passes.channels import elementwise, layout
-from bnfold.rewrite.passes.channels.region import Channels, Region
+from bnfold.rewrite.passes.shrink.channels import elementwise, layout
+from bnfold.rewrite.passes.shrink.channels.region import Channels, Region
 
 # Each gets the channels of one of the node's inputs, and gives those of its outputs or raises Blocked.
 CROSSINGS: dict[str, Callable[[Region, ir.Node, Channels], list[Channels]]] = {

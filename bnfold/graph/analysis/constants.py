@@ -13,9 +13,9 @@ from bnfold import limits
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Open, fixed, product
 from bnfold.errors import BadInput
-from bnfold.graph.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
+from bnfold.graph.analysis.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
+from bnfold.graph.analysis.open_sizes import FOLLOWED, OpenSizes
 from bnfold.graph.nodes import attribute, describe, op, peeks, required
-from bnfold.graph.open_sizes import FOLLOWED, OpenSizes
 from bnfold.graph.operators import RANDOM, Operator
 from bnfold.graph.shapes import Info
 from bnfold.graph.stored import read_tensor

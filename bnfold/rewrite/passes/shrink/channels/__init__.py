@@ -12,8 +12,8 @@ from bnfold.algebra.widths import BLOCK, Width, classes, rounded_up
 from bnfold.graph.nodes import BATCHNORM, attribute, op, readers, required
 from bnfold.graph.ops.layers import LAYERS
 from bnfold.rewrite.edit import Edit, Pass
-from bnfold.rewrite.passes.channels.follow import follow_channels, tensors_around
-from bnfold.rewrite.passes.channels.region import PINNED, Region
+from bnfold.rewrite.passes.shrink.channels.follow import follow_channels, tensors_around
+from bnfold.rewrite.passes.shrink.channels.region import PINNED, Region
 
 
 class RemoveChannels(Pass):

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.names import Names
+from bnfold.graph.editing.names import Names
+from bnfold.graph.editing.origins import Origins
 from bnfold.graph.nodes import attribute, is_needed, name_of, op, operand, subgraphs, walk
-from bnfold.graph.origins import Origins
 
 
 class Editor:

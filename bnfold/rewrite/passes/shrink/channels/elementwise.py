@@ -8,11 +8,11 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.channels import Levels
-from bnfold.graph.evaluator import Kernel, find_kernel
+from bnfold.graph.analysis.evaluator import Kernel, find_kernel
 from bnfold.graph.nodes import attribute, op, required
 from bnfold.graph.operators import Operator
 from bnfold.rewrite.edit import Edit
-from bnfold.rewrite.passes.channels.region import Channels, Region
+from bnfold.rewrite.passes.shrink.channels.region import Channels, Region
 
 # None of these is steep anywhere, so that a small change in its input stays small.
 ELEMENTWISE = frozenset(

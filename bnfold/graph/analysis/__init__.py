@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Shape, fixed
-from bnfold.graph.constants import Constants
-from bnfold.graph.inference import Invalid, infer
+from bnfold.graph.analysis.constants import Constants
+from bnfold.graph.analysis.inference import Invalid, infer
 from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, roots, subgraphs
 from bnfold.graph.ops.layouts import demanded
 from bnfold.graph.shapes import Info, common, declared, rank_only, with_symbols_of

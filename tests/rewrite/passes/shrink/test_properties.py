@@ -12,10 +12,10 @@ import bnfold
 
 @pytest.fixture(autouse=True)
 def small_graphs_count(monkeypatch):
-    for name in ("algebra.widths.BLOCK", "rewrite.passes.channels.BLOCK"):
+    for name in ("algebra.widths.BLOCK", "rewrite.passes.shrink.channels.BLOCK"):
         monkeypatch.setattr(f"bnfold.{name}", 2)
     for name in ("_LEAST_SAVING", "_STORING"):
-        monkeypatch.setattr(f"bnfold.rewrite.passes.constant_filters.{name}", 0)
+        monkeypatch.setattr(f"bnfold.rewrite.passes.shrink.constant_filters.{name}", 0)
 
 
 @pytest.mark.parametrize("seeds", [range(120), range(120, 240)], ids=str)

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
+from bnfold.graph.editing.names import Names
 from bnfold.graph.interface import fed_inputs
-from bnfold.graph.names import Names
 from bnfold.graph.nodes import BATCHNORM, op, readers
 from bnfold.graph.view import PRECISION_OF
 

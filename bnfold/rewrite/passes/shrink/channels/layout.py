@@ -12,9 +12,9 @@ from bnfold.algebra.widths import Width
 from bnfold.graph.nodes import RESHAPES, attribute, op, operand, required
 from bnfold.graph.ops.sizes import Entry, copies, target_of
 from bnfold.rewrite.edit import Edit
-from bnfold.rewrite.passes.channels.region import Channels, Region
-from bnfold.rewrite.passes.crossing import across, passes_shift
-from bnfold.rewrite.passes.resizing import place_in_target, with_size
+from bnfold.rewrite.passes.shrink.channels.region import Channels, Region
+from bnfold.rewrite.passes.shrink.crossing import across, passes_shift
+from bnfold.rewrite.passes.shrink.resizing import place_in_target, with_size
 
 MOVERS = RESHAPES | frozenset(
     """AveragePool Cast Dropout GlobalAveragePool GlobalMaxPool Identity MaxPool Pad ReduceMax ReduceMean ReduceMin

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Dim, Open, Shape, unknown
-from bnfold.graph.corrections import CORRECTIONS, Question
+from bnfold.graph.analysis.corrections import CORRECTIONS, Question
 from bnfold.graph.operators import Operator
 from bnfold.graph.ops.layouts import RECURRENT
 from bnfold.graph.shapes import Info

@@ -1,0 +1,1 @@
+"""Changing a graph, and keeping track of what was changed."""

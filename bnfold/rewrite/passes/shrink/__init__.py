@@ -1,0 +1,1 @@
+"""The passes that take multiplications out: dead channels, chains of layers, and layers on the larger side."""
