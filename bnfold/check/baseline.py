@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
 from bnfold.check.inputs import Feeder, Sample
-from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Runtime, Tensors
+from bnfold.check.runtime import LoadFailed, RunFailed, Runtime
 from bnfold.check.runtime.pieces import Program
 from bnfold.check.tolerance import Tolerances, check_tolerance
 from bnfold.check.traits import traits_of
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.errors import CheckFailed
-from bnfold.files.load import Document, ModelFile
+from bnfold.files.load import Document
 from bnfold.graph.analysis import Analysis
 
 T = TypeVar("T")
@@ -71,20 +71,3 @@ class Baseline:
             return task(samples)
         except RunFailed as failure:
             raise CheckFailed(f"{failure}, on inputs that the original accepts") from None
-
-    def run_as_users_will(self, file: ModelFile, samples: Sequence[Feeds], names: Mapping[str, str]) -> list[Tensors]:
-        """Run another model's very file, with onnxruntime's optimiser on wherever the original runs so.
-
-        `names` gives its name for each input of the original.
-        """
-        optimising = replace(self.runtime, optimise=True, pools_memory=False)
-        feeds = [{names.get(name, name): array for name, array in sample.items()} for sample in samples]
-        try:
-            return list(map(optimising.open(file).run, feeds))
-        except (LoadFailed, RunFailed) as failure:
-            results = list(map(self.runtime.open(file).run, feeds))
-            try:
-                list(map(optimising.open(self.file).run, samples))
-            except (LoadFailed, RunFailed):
-                return results
-            raise RunFailed(f"with its optimiser on, {failure}") from None

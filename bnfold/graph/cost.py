@@ -44,7 +44,8 @@ def nominal_shapes(model: ir.Model, analysis: Analysis) -> dict[ir.Value, tuple[
 
 
 def multiplications(analysis: Analysis, node: ir.Node) -> Dim | None:
-    x, weight, y = (value and analysis.shape(value) for value in (operand(node, 0), operand(node, 1), node.outputs[0]))
+    values = operand(node, 0), operand(node, 1), node.outputs[0]
+    x, weight, y = (analysis.shape(value) if value else None for value in values)
     if not x or not weight or y is None:
         return None
     if node.op_type in ("Conv", "ConvTranspose"):

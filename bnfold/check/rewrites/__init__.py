@@ -1,15 +1,15 @@
 """Checking a rewritten model: each rewrite by itself, and then the whole."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import onnx_ir as ir
 
 from bnfold.check.baseline import Baseline
-from bnfold.check.compare import Experiment, compare
 from bnfold.check.compare.findings import Finding, verdict
 from bnfold.check.inputs import Sample
+from bnfold.check.optimiser import compare_optimised, compare_outputs
 from bnfold.check.rewrites.blame import Fault
 from bnfold.check.rewrites.boundaries import Boundaries
 from bnfold.check.rewrites.stretches import compare_in_stretches
@@ -20,11 +20,6 @@ from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.load import ModelFile
 from bnfold.graph.editing.history import Rewrite
 from bnfold.reports import VerifyReport
-from bnfold.reports.verify import Role
-
-# At the outputs, once each channel has passed at the boundaries. Of a thousand logits some are small by chance, and
-# would call for an experiment every time.
-_CHANNEL_LEEWAY = 100
 
 
 @dataclass(frozen=True)
@@ -83,14 +78,10 @@ def _check(
 
 
 def _whole(baseline: Baseline, file: ModelFile, samples: list[Feeds], wanted: list[Tensors]) -> list[Finding]:
-    roles: dict[str, Role] = dict.fromkeys(baseline.outputs, "output")
-    tolerances = replace(baseline.tolerances, channel_leeway=_CHANNEL_LEEWAY)
-    experiment = Experiment(baseline.program.piece(roles), samples, wanted)
-    findings = compare(roles, wanted, baseline.run_as_users_will(file, samples, {}), tolerances, experiment)
-    if all(finding.comparison.passed for finding in findings):
+    if findings := compare_optimised(baseline, file, samples, wanted):
         return findings
-    # The optimiser rounds in its own ways, and only pieces draw the same random numbers.
-    return compare(roles, wanted, Program(file, baseline.runtime).piece(roles).run(samples), tolerances, experiment)
+    got = Program(file, baseline.runtime).piece(baseline.outputs).run(samples)
+    return compare_outputs(baseline, samples, wanted, got)
 
 
 def _unreached(

@@ -13,11 +13,7 @@ _LONGEST = 4  # nodes, as in (x - mean) / deviation * gamma + beta
 
 def batchnorm_ending_at(analysis: Analysis, node: ir.Node | None) -> list[ir.Node]:
     """Its nodes in order, or none: a scale and then a shift, both along one axis, perhaps after a Sub."""
-    if (
-        node is None
-        or op(node) not in ("Add", "Sub")
-        or _SCALES.isdisjoint(op(x and x.producer()) for x in node.inputs)
-    ):
+    if node is None or op(node) not in ("Add", "Sub") or _SCALES.isdisjoint(op(x.producer()) for x in node.inputs if x):
         return []
     parts: list[ir.Node] = []
     sizes = None

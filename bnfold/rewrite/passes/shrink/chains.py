@@ -22,7 +22,10 @@ class JoinLayers(Pass):
         parts = self.model.layer(first), self.model.layer(node)
         chain = Branch(1, node.outputs[0], required(first), steps=[*before.steps[start:], parts[1]])
         layer = as_layer(chain, parts[0].inputs, parts[0].axis)
-        if layer.cost > sum(part.cost for part in parts) or any(map(self.model.would_grow, (first, node))):
+        share = 1.0  # of the result's positions, at which the first layer ran: padding may add some
+        if parts[1].window.is_padded:
+            share = min(self.positions(required(node), layer.axis) / max(self.positions(chain.end, layer.axis), 1), 1)
+        if layer.cost > share * parts[0].cost + parts[1].cost or any(map(self.model.would_grow, (first, node))):
             raise Blocked("would be larger when joined with the layer before it", Cause.NO_GAIN)
         host = node if parts[0].window.is_explicit else first  # its attributes say what the taps cannot
         self.model.check_parameters(host, layer := self.model.held(layer))
