@@ -51,7 +51,9 @@ APART = {
     "depthwise separable": lambda g: up(g, g.conv(image(g), group=6), (1, 1)),
     "a bias before padding": lambda g: down(g, up(g, kernel=(1, 1)), (3, 3)),
     "padding between two 3x3": lambda g: down(g, up(g, bias=False), (3, 3)),
-    "padding that adds positions": lambda g: g.pointwise(g.conv(g.image(), bias=False), group=6, pads=[2, 2, 2, 2]),
+    "padding that adds positions": lambda g: g.pointwise(
+        g.pointwise(g.image(), bias=False), group=6, pads=[2, 2, 2, 2]
+    ),
     "another reader": lambda g: [y := up(g), down(g, y)],
     "an activation": lambda g: down(g, g.Relu(up(g))),
     "another axis": lambda g: g.MatMul(g.conv(g.image()), g.normal(6, 6)),
