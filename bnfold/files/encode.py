@@ -7,13 +7,12 @@ import onnx_ir as ir
 
 from bnfold import limits
 from bnfold.errors import BadInput, root_cause
+from bnfold.files import wire
 from bnfold.files.external import external_tensors, relocate
 from bnfold.files.extras import put_back
 from bnfold.files.structure import graphs_of
 
 Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which may not be computed yet
-
-_SMALLEST_PIECE = 2**14
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -66,14 +65,11 @@ def _is_own_piece(tensor: ir.TensorProtocol) -> bool:
     is_plain = not (
         isinstance(tensor, ir.ExternalTensor | ir.StringTensor) or tensor.doc_string or tensor.metadata_props
     )
-    return is_plain and tensor.dtype.is_floating_point() and tensor.nbytes >= _SMALLEST_PIECE
+    return is_plain and tensor.dtype.is_floating_point() and tensor.nbytes >= wire.LARGE_BYTES
 
 
 def _field(number: int, content: list[Piece]) -> list[Piece]:
-    """A length-delimited field: its tag, its length in groups of seven bits, and its content."""
-    size = length(content)
-    groups = [size >> shift & 0x7F for shift in range(0, size.bit_length() or 1, 7)]
-    return [bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]]), *content]
+    return [wire.header(number, length(content)), *content]
 
 
 def _to_proto(model: ir.Model, extras: onnx.ModelProto | None) -> onnx.ModelProto:

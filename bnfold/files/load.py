@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from bnfold import limits
 from bnfold.errors import BadInput, root_cause
+from bnfold.files import wire
 from bnfold.files.external import common_folder, external_tensors, find_data, relocate
 from bnfold.files.extras import forget_invented_notes, set_aside
 from bnfold.files.lookalikes import what_it_is
@@ -71,13 +72,16 @@ def load(model: ModelLike) -> Document:
 @collector_paused()
 def reopen(file: ModelFile, path: Path | None = None) -> Document:
     """Parse a file anew. `path` says where its external data is to be looked for, if that is not yet known."""
-    proto = _parse(file)
+    proto, weights = _parse(file)
     try:
         graphs = list(graphs_of(proto.graph, *proto.functions))
         if tensors := external_tensors(graphs):
-            file = _with_data_found(proto, tensors, file, path)
+            file = _with_data_found(wire.Parsed(proto, weights), tensors, file, path)
         extras = set_aside(proto, graphs)
         model = ir.serde.deserialize_model(proto)
+        for name, array in weights.items():
+            if value := model.graph.initializers.get(name):
+                value.const_value = ir.Tensor(array, name=name)
         forget_invented_notes(model, graphs)
         check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer}, file.size)
     except (Malformed, ir.serde.SerdeError, OSError) as error:
@@ -86,7 +90,7 @@ def reopen(file: ModelFile, path: Path | None = None) -> Document:
 
 
 def _with_data_found(
-    proto: onnx.ModelProto, tensors: list[onnx.TensorProto], file: ModelFile, path: Path | None
+    parsed: wire.Parsed, tensors: list[onnx.TensorProto], file: ModelFile, path: Path | None
 ) -> ModelFile:
     """onnxruntime gets locations that start from one folder, and onnx-ir gets whole paths, which are now checked."""
     home = path or (file.folder and file.folder / "model")
@@ -95,6 +99,9 @@ def _with_data_found(
     paths = [find_data(tensor, home) for tensor in tensors]
     folder = common_folder(paths)
     relocate(tensors, (path.relative_to(folder) for path in paths))
+    proto, weights = parsed
+    for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in weights):
+        tensor.raw_data = weights[tensor.name].tobytes()
     found = ModelFile(file.name, proto.SerializeToString(), frozenset(paths))
     relocate(tensors, paths)
     # onnx-ir does not move the external data of functions when it saves.
@@ -117,12 +124,12 @@ def _read(path: Path) -> memoryview:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse(file: ModelFile) -> onnx.ModelProto:
+def _parse(file: ModelFile) -> wire.Parsed:
     data = file.data
     try:
-        proto = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
-        if proto.graph.output and proto.opset_import:
-            return proto
+        parsed = wire.parse(data)
+        if parsed.proto.graph.output and parsed.proto.opset_import:
+            return parsed
     except DecodeError:
         pass
     raise BadInput(f"{file.name} is not an ONNX model: it is {what_it_is(bytes(data[:256]))}")

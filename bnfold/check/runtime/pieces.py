@@ -1,19 +1,18 @@
 """Cutting pieces out of a model, and running them."""
 
-import math
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from bnfold.check.runtime import Runtime, Tensors
 from bnfold.check.traits import RANDOM
+from bnfold.files import wire
 from bnfold.files.load import ModelFile
 from bnfold.files.structure import graphs_of
 
-_FED_ELEMENTS = 4096  # larger weights are fed like inputs, which spares onnxruntime three copies of them
-_FED_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _FIRST_IR_WITH_HIDDEN_WEIGHTS = 4
 
 
@@ -22,7 +21,8 @@ class Program:
 
     def __init__(self, file: ModelFile, runtime: Runtime) -> None:
         self.file, self.runtime = file, replace(runtime, pools_memory=False)
-        self.model = onnx.ModelProto.FromString(file.data)  # type: ignore[arg-type]
+        # Large weights are fed like inputs, which spares onnxruntime three copies of them.
+        self.model, self.fed_weights = wire.parse(file.data)
         self.is_random = _seed(self.model)
         self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
         self._inputs = {value.name for value in self.model.graph.input} - self.weights.keys()
@@ -73,8 +73,8 @@ class Piece:
             return [{} for _ in samples]
         if program.is_random and len(samples) > 1:  # a new session draws the same numbers again
             return [result for sample in samples for result in self.run([sample], edit)]
-        weights = [program.weights[name] for name in self.weights]
-        fed = {tensor.name: numpy_helper.to_array(tensor) for tensor in weights if _is_fed(tensor)}
+        large = program.fed_weights
+        fed = {name: np.require(large[name], requirements="A") for name in self.weights if name in large}
         feeds = [{name: sample[name] for name in self.inputs} | fed for sample in samples]
         renamed = {name: f"{name} (computed)" for name in set(self.inputs).intersection(self.computed)}
         names = [renamed.get(name, name) for name in self.outputs]
@@ -88,17 +88,12 @@ class Piece:
             node.output[:] = [renamed.get(name, name) for name in node.output]
         model.graph.input.extend(_declare(name, feeds) for name in feeds[0])
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        model.graph.initializer.extend(tensor for tensor in weights if tensor.name not in fed)
+        model.graph.initializer.extend(program.weights[name] for name in self.weights if name not in fed)
         model.graph.sparse_initializer.extend(program.model.graph.sparse_initializer)
         if edit:
             edit(model)
         session = program.runtime.open(replace(program.file, source=model.SerializeToString()))
         return [dict(zip(self.outputs, session.run(sample, names).values(), strict=True)) for sample in feeds]
-
-
-def _is_fed(tensor: onnx.TensorProto) -> bool:
-    is_inline = tensor.data_location != onnx.TensorProto.EXTERNAL
-    return is_inline and tensor.data_type in _FED_TYPES and math.prod(tensor.dims) > _FED_ELEMENTS
 
 
 def _declare(name: str, samples: list[Tensors]) -> onnx.ValueInfoProto:

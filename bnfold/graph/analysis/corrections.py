@@ -136,14 +136,21 @@ def _einsum(q: Question) -> Shape | None:
 
 def _pool(q: Question) -> Shape | None:
     """onnx counts a last window that starts in the padding, and runtimes each pad a dilated window in their own way."""
-    node = q.node
-    has_gaps = any(attribute(node, "pads", ())) or max(attribute(node, "strides") or [1]) > min(
-        attribute(node, "kernel_shape")
+    if not q.inferred:
+        return q.inferred
+    node, axes = q.node, range(2, len(q.inferred))
+    rounds_up, is_dilated = attribute(node, "ceil_mode"), max(attribute(node, "dilations") or [1]) > 1
+    if attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        return _opened(q.inferred, axes if rounds_up or is_dilated else ())
+    strides, pads = attribute(node, "strides") or [1] * len(axes), attribute(node, "pads") or [0] * len(axes)
+
+    def ends_inside(size: Dim, windows: Dim, stride: int, before: int) -> bool:
+        return isinstance(size, int) and isinstance(windows, int) and (windows - 1) * stride < before + size
+
+    inside = map(ends_inside, (q.shape or ())[2:], q.inferred[2:], strides, pads)
+    return _opened(
+        q.inferred, (axis for axis, is_inside in zip(axes, inside, strict=False) if rounds_up and not is_inside)
     )
-    is_automatic = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
-    is_dilated = max(attribute(node, "dilations") or [1]) > 1
-    is_in_doubt = (attribute(node, "ceil_mode") and (has_gaps or is_automatic)) or (is_automatic and is_dilated)
-    return _opened(q.inferred, range(2, len(q.inferred))) if q.inferred and is_in_doubt else q.inferred
 
 
 CORRECTIONS: dict[str, Callable[[Question], Shape | None]] = {

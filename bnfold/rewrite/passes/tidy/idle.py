@@ -64,7 +64,7 @@ class DropIdle(Tidying):
 
 
 class DropNeutral(Tidying):
-    """Adding a table of zeros, or multiplying by one of ones. A number for each channel is a map, and is folded."""
+    """Adding zeros, or multiplying by ones. A vector stays, as it may be a LayerNorm's, which runtimes fuse."""
 
     name = "removing the neutral"
     op_types = frozenset({"Add", "Mul"})
@@ -74,7 +74,7 @@ class DropNeutral(Tidying):
         if not (source and table and self.analysis.is_constant(table)):
             return None
         shape, dims = self.analysis.shape(source), self.analysis.shape(table) or ()
-        if len(dims) - dims.count(1) < 2 or shape is None or shape != self.analysis.shape(node.outputs[0]):
+        if len(dims) - dims.count(1) == 1 or shape is None or shape != self.analysis.shape(node.outputs[0]):
             return None
         return self.bypass(node, source) if np.all(self.analysis.constant(table) == (op(node) == "Mul")) else None
 

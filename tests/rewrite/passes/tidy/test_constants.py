@@ -139,6 +139,15 @@ def test_a_size_that_onnx_infers_wrongly_is_not_stored(recipe):
     assert error(model, bnfold.fold(model, verify=False).model) == 0
 
 
+@pytest.mark.parametrize(("size", "stride"), [(10, 2), (9, 2), (10, 1)])
+def test_the_size_of_a_pool_that_rounds_up_is_known_where_runtimes_agree(size, stride):
+    def recipe(g):
+        x = g.input(1, 4, size, size)
+        return g.Shape(g.MaxPool(x, kernel_shape=[3, 3], strides=[stride] * 2, pads=[1] * 4, ceil_mode=1))
+
+    assert "MaxPool" not in left(folded(recipe))
+
+
 def test_a_reshape_still_takes_an_empty_batch():
     def recipe(g):
         x = g.input("batch", 6, "h", "w")

@@ -59,6 +59,7 @@ CASES = {
     "an input as output": ("Identity", lambda g: g.Dropout(g.image())),
     "a mask that is read": ("Dropout", lambda g: g.Dropout(g.image(), outputs=2)),
     "a table of zeros": ("Tanh", lambda g: g.Tanh(g.Add(np.zeros((6, 6)), g.image()))),
+    "a gate of steepness 1": ("Mul Sigmoid", on_image(lambda g, x: g.Mul(x, g.Sigmoid(g.Mul(x, 1.0))))),
     "ones that broadcast": ("Mul", lambda g: g.Mul(g.input("batch", 6, 1), np.ones((6, 6)))),
     "resize by 1": ("Tanh", lambda g: g.Tanh(g.Resize(g.image(), "", [1.0] * 4, mode="cubic"))),
     "resize by a little": ("Resize", lambda g: g.Resize(g.image(), "", [1, 1, 1.1, 1], mode="linear")),
