@@ -9,10 +9,10 @@ Optimise = Callable[[str, str], object]
 
 
 def _bnfold(verify: bool) -> Optimise:
+    import onnxruntime  # noqa: F401 (bnfold imports it on first use, which would be timed)
+
     from bnfold import fold
 
-    if verify:
-        import onnxruntime  # noqa: F401 (or its import would be timed)
     return partial(fold, verify=verify)
 
 

@@ -97,6 +97,12 @@ def joined(maps: Mapping[Sequence[int], Affine], length: int, axis: int, rank: i
     return Affine(join([m.scale for m in maps.values()], 1.0), join([m.shift for m in maps.values()], 0.0))
 
 
+def median(values: Array) -> float:
+    """numpy's own imports masked arrays, which takes longer than folding a small model."""
+    ordered = np.sort(values, axis=None)
+    return float(ordered[(ordered.size - 1) // 2] + ordered[ordered.size // 2]) / 2
+
+
 def _compact(values: ArrayLike) -> Array:
     array = np.asarray(values, np.float64)
     if array.size == 1:

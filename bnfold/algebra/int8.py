@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from bnfold.algebra.affine import Affine, Array
+from bnfold.algebra.affine import Affine, Array, median
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 
@@ -74,7 +74,7 @@ def equalising_scale(first: Linear, second: Linear) -> Array:
     columns = np.abs(weights, out=weights).max(1).reshape(second.inputs, -1).max(1)
     scale = np.sqrt(columns / (first.weights.peaks * abs(first.out_scale)))
     is_alive = np.isfinite(scale) & (scale > 0)
-    typical = np.median(scale[is_alive]) if is_alive.any() else 1
+    typical = median(scale[is_alive]) if is_alive.any() else 1
     return np.where(is_alive, np.clip(scale / typical, 1 / _MOST_EQUALISING, _MOST_EQUALISING), 1)
 
 

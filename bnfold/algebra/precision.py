@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.algebra.affine import Affine, Array
+from bnfold.algebra.affine import Affine, Array, median
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear
 
@@ -46,7 +46,7 @@ class Precision:
         # A small scale on an input means that input may be large, and with it any error in its weights.
         smallest = in_scale.min(initial=1.0, where=in_scale > 0)
         if smallest < 1 and 0 < peak * float(np.finfo(self.dtype).eps) ** 2 < self.floor / smallest:
-            typical = np.median(peaks[peaks > peak * float(np.finfo(self.dtype).eps)])
+            typical = median(peaks[peaks > peak * float(np.finfo(self.dtype).eps)])
             self._check(0, self.floor / max(smallest, 1 / self.reach), typical)
 
     def _check(self, largest: float, loss: float, size: float) -> None:

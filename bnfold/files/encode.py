@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -11,6 +12,7 @@ from bnfold.files import wire
 from bnfold.files.external import external_tensors, relocate
 from bnfold.files.extras import put_back
 from bnfold.files.structure import graphs_of
+from bnfold.graph.view import PRECISION_OF
 
 Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which may not be computed yet
 
@@ -55,7 +57,9 @@ def length(pieces: list[Piece]) -> int:
     return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
-def raw_data(tensor: ir.TensorProtocol) -> bytes:
+def raw_data(tensor: ir.TensorProtocol) -> bytes | memoryview:
+    if isinstance(tensor, ir.Tensor | ir.LazyTensor) and tensor.dtype in PRECISION_OF:  # an array, so no need to copy
+        return np.ascontiguousarray(array := tensor.numpy(), array.dtype.newbyteorder("<")).data
     if len(data := tensor.tobytes()) != tensor.nbytes:
         raise BadInput(f"the data of tensor '{tensor.name}' does not match its type and shape")
     return data

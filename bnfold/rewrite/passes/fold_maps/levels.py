@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.affine import IDENTITY, Affine
+from bnfold.algebra.affine import IDENTITY, Affine, median
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.int8 import rectified
 from bnfold.algebra.norm import Norm
@@ -43,7 +43,7 @@ def expected_size(model: ModelView, value: ir.Value) -> float | None:
             if (node := sole_reader(value)) is None or not (op(node) in RULES or op(node) == BATCHNORM):
                 break
             if norm := _statistics(model, node):
-                return float(np.median(norm.input_sizes)) / gain
+                return median(norm.input_sizes) / gain
             if found := model.map_of(node):
                 gain *= float(abs(found.map.scale).max()) or 1
             value = node.outputs[0]
