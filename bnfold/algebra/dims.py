@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count
 
@@ -54,6 +54,12 @@ def fixed(shape: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
     dims = tuple(shape)
     sizes = tuple(dim for dim in dims if isinstance(dim, int))
     return sizes if len(sizes) == len(dims) else None
+
+
+def substituted(dim: Dim, sizes: Mapping[Dim, int]) -> Dim:
+    """The size with numbers in place of the symbols that `sizes` has."""
+    factor, symbols = _parts(dim)
+    return factor * product(sizes.get(each := Open(1, (symbol,)), each) for symbol in symbols)
 
 
 def _parts(dim: Dim) -> tuple[int, tuple[int, ...]]:

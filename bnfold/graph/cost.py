@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from bnfold.algebra.dims import Dim, fixed, product
+from bnfold.algebra.dims import Dim, fixed, product, substituted
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
 from bnfold.graph.nodes import all_nodes, attribute, op, operand
@@ -23,8 +23,10 @@ class Cost(NamedTuple):
 def cost_of(model: ir.Model, analysis: Analysis) -> Cost:
     nodes = list(all_nodes(model))
     layers = [node for node in nodes if op(node) in LAYERS and node.outputs]
-    counts = fixed(multiplications(analysis, node) for node in layers)
-    if counts is None and (shapes := nominal_shapes(model, analysis)):
+    shapes = nominal_shapes(model, analysis)
+    sizes = {d: n for x, shape in shapes.items() for d, n in zip(analysis.shape(x) or (), shape, strict=True)}
+    counts = fixed((count := multiplications(analysis, node)) and substituted(count, sizes) for node in layers)
+    if counts is None and shapes:  # not every size is a multiple of the inputs'
         assumed = Analysis(model, shapes)
         counts = fixed(multiplications(assumed, node) for node in layers)
     stored = [value for graph in model.graphs() for value in graph.initializers.values()]
