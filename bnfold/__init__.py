@@ -1,4 +1,4 @@
-"""Fold BatchNorm and merge linear branches in ONNX models, verified with onnxruntime."""
+"""Fold BatchNorm and take needless arithmetic out of ONNX models, verified with onnxruntime."""
 
 import os
 from importlib import import_module

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="bnfold")
 def main() -> None:
-    """Fold BatchNorm and merge linear branches in ONNX models, verified with onnxruntime.
+    """Fold BatchNorm and take needless arithmetic out of ONNX models, verified with onnxruntime.
 
     \b
     Example:

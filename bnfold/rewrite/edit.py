@@ -86,5 +86,5 @@ class Pass(ABC):
     def plan(self, node: ir.Node) -> Edit | None:
         """Changes nothing. Returns None if there is nothing to do here, and raises Blocked if it cannot be done.
 
-        The edit must lower the multiplications, or else the nodes, so that rewriting comes to an end.
+        For rewriting to end, the edit must lower the multiplications or the nodes, or leave nothing that matches again.
         """
