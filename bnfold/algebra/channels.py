@@ -1,5 +1,6 @@
 """Which channels of a layer carry anything, and the layer without the others."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -49,10 +50,11 @@ def has_faint_channels(layer: Linear) -> bool:
 
 def gains(layer: Linear) -> Array:
     """The most that each output can change with each input, as [group, out, in]."""
-    weights = np.abs(layer.weights.read()).reshape(*layer.weights.shape[:3], -1)
-    sums = weights[..., 0] if weights.shape[3] == 1 else np.einsum("goik->goi", weights, dtype=np.float64)
+    weights, taps = layer.weights.read(), math.prod(layer.window.kernel)
+    sums = np.abs(weights, dtype=np.promote_types(weights.dtype, np.float32), order="C").reshape(-1, taps)
+    sums = sums @ np.ones(taps, sums.dtype) if taps > 1 else sums  # many times as fast as a sum along short rows
     factor = np.abs(layer.factor())
-    return np.asarray(sums * factor.reshape(factor.shape[:3]))
+    return np.asarray(sums.reshape(weights.shape[:3]) * factor.reshape(factor.shape[:3]))
 
 
 def produced(layer: Linear, precision: Precision) -> Levels:

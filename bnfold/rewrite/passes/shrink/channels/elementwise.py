@@ -19,6 +19,7 @@ ELEMENTWISE = frozenset(
     """Abs Add Celu Clip Div Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Max Mean Min Mish Mul PRelu Pow Relu Selu
     Sigmoid Softplus Softsign Sub Sum Swish Tanh""".split()
 )
+_MOST_OPERANDS = 32
 _MARGIN = 1e4  # an activation counts as flat only if it is so for inputs that stray this many times as far
 
 
@@ -27,6 +28,10 @@ def elementwise(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
     divisor = analysis.constant(node.inputs[1]) if op(node) in ("Div", "Pow") else np.ones(1)
     if divisor is None or (op(node) == "Pow" and (divisor < 1).any()):
         raise Blocked("is steep in places")
+    if op(node) == "Clip" and not all(map(analysis.is_constant, filter(None, node.inputs[1:]))):
+        raise Blocked("has bounds that are computed at run time")
+    if len(node.inputs) > _MOST_OPERANDS:
+        raise Blocked("has too many operands to try each")
     types = tuple(value and ir.DataType.FLOAT for value in node.inputs)
     if not (kernel := find_kernel(analysis.opset, Operator.of(node), types)):
         raise Blocked("cannot be computed ahead of time")
@@ -51,21 +56,20 @@ def _operand(region: Region, node: ir.Node, index: int, x: Channels) -> Levels:
 
 def _result(kernel: Kernel, operands: list[Levels | None], count: int) -> Levels:
     """Run the operator at its operands' levels, and see how far the result moves as they stray."""
-    varying = [index for index, each in enumerate(operands) if each and each.spread.any()]
-
-    def run(steps: dict[int, float]) -> Array:
-        inputs = [each and each.level + steps.get(i, 0) * each.spread for i, each in enumerate(operands)]
-        return np.broadcast_to(kernel(inputs)[0], count).astype(np.float64)
-
-    def moved(indices: list[int], step: float) -> Array:
-        return np.asarray(np.maximum(*(np.abs(run(dict.fromkeys(indices, s)) - level) for s in (step, -step))))
-
-    level = run({})
-    spread = moved(varying, 1)
-    for index, each in ((index, each) for index, each in enumerate(operands) if each and index in varying):
-        alone = moved([index], 1) if len(varying) > 1 else 0
-        spread = np.maximum(np.maximum(spread, alone), np.minimum(moved([index], _MARGIN), each.spread))
-    return Levels(level, spread)
+    varying = {index: each for index, each in enumerate(operands) if each and each.spread.any()}
+    alone = np.eye(len(varying))
+    # Each row is one trial: all operands stray together, then each alone, then each a long way. So one run does all.
+    moves = np.concatenate([np.ones((1, len(varying))), alone, _MARGIN * alone])
+    steps = dict(zip(varying, np.concatenate([0 * moves[:1], moves, -moves]).T[..., None], strict=True))
+    inputs = [
+        each and (each.level + steps[i] * each.spread if i in steps else each.level) for i, each in enumerate(operands)
+    ]
+    inputs[0] = np.broadcast_to(np.asarray(inputs[0]), (1 + 2 * len(moves), count))
+    level, *trials = kernel(inputs)[0].astype(np.float64)
+    moved = np.abs(trials - level).reshape(2, len(moves), count).max(axis=0)
+    near, far = np.split(moved, [1 + len(varying)])
+    capped = (np.minimum(distance, each.spread) for distance, each in zip(far, varying.values(), strict=True))
+    return Levels(level, np.max([*near, *capped], axis=0))
 
 
 def batchnorm(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
