@@ -33,5 +33,5 @@ def variations(
     uneven = [[moved(1, -1), moved(1)], [moved(-1, 1), moved(-1)]]
     if thorough:  # sizes that turn odd further in, and small ones, where borders count
         small = [{**first, **{dim: first[dim] // part + 1 for dim in others}} for part in (16, 8, 2)]
-        uneven += [[moved(2, 4)], [moved(8, 16)], small]
+        uneven += [[moved(2, 4)], [moved(8, 16)], small, small[1:]]
     return [[sizes | more for sizes in changes], *(uneven if others else [])]

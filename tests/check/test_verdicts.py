@@ -25,6 +25,16 @@ def halved(**settings):
     return lambda g: g.MaxPool(g.input(1, 2, "length"), kernel_shape=[2], strides=[2], **settings)
 
 
+def pooled_late(ceil_mode):
+    """Only where the last row is much of the image does it often hold the maximum."""
+
+    def recipe(g):
+        x = g.conv(g.conv(g.input("batch", 6, "height", "width"), strides=[2, 2]), strides=[2, 2])
+        return g.GlobalMaxPool(g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=ceil_mode))
+
+    return recipe
+
+
 def clipped(high):
     return lambda g: g.Clip(g.input("batch", 6), 0.0, high)
 
@@ -50,6 +60,7 @@ MISTAKES = {
     "epsilon before Log": (log_of(1e-10), log_of(1e-5)),
     "epsilon before a threshold": (above(1e-10), above(1e-5)),
     "one tiny channel": (one_tiny_channel(1), one_tiny_channel(1.01)),
+    "ceil_mode behind a global maximum": (pooled_late(0), pooled_late(1)),
     "ceil_mode": (halved(ceil_mode=0), halved(ceil_mode=1)),
     "a limit that only pixels reach": (clipped(255.0), clipped(127.0)),
     "a scale behind an offset": (behind_offset(1.0), behind_offset(1.1)),
