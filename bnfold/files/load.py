@@ -72,11 +72,11 @@ def load(model: ModelLike) -> Document:
 @collector_paused()
 def reopen(file: ModelFile, path: Path | None = None) -> Document:
     """Parse a file anew. `path` says where its external data is to be looked for, if that is not yet known."""
-    proto, weights = _parse(file)
+    proto, weights = parsed = _parse(file)
     try:
         graphs = list(graphs_of(proto.graph, *proto.functions))
         if tensors := external_tensors(graphs):
-            file = _with_data_found(wire.Parsed(proto, weights), tensors, file, path)
+            file = _with_data_found(parsed, tensors, file, path)
         extras = set_aside(proto, graphs)
         model = ir.serde.deserialize_model(proto)
         for name, array in weights.items():
@@ -99,13 +99,10 @@ def _with_data_found(
     paths = [find_data(tensor, home) for tensor in tensors]
     folder = common_folder(paths)
     relocate(tensors, (path.relative_to(folder) for path in paths))
-    proto, weights = parsed
-    for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in weights):
-        tensor.raw_data = weights[tensor.name].tobytes()
-    found = ModelFile(file.name, proto.SerializeToString(), frozenset(paths))
+    found = ModelFile(file.name, parsed.whole().SerializeToString(), frozenset(paths))
     relocate(tensors, paths)
     # onnx-ir does not move the external data of functions when it saves.
-    for tensor in external_tensors(list(graphs_of(*proto.functions))):
+    for tensor in external_tensors(list(graphs_of(*parsed.proto.functions))):
         (loaded,) = ir.external_data.convert_tensors_from_external([ir.serde.deserialize_tensor(tensor)])
         tensor.CopyFrom(ir.serde.serialize_tensor(loaded))
     return found

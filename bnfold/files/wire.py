@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,13 @@ _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 class Parsed(NamedTuple):
     proto: onnx.ModelProto
     weights: dict[str, Array]  # views into the file, for the initializers that `proto` holds without their data
+
+    def whole(self) -> onnx.ModelProto:
+        """A copy with its weights inside."""
+        model = deepcopy(self.proto)
+        for tensor in (tensor for tensor in model.graph.initializer if tensor.name in self.weights):
+            tensor.raw_data = self.weights[tensor.name].tobytes()
+        return model
 
 
 def parse(data: bytes | memoryview) -> Parsed:

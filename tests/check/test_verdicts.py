@@ -196,3 +196,12 @@ def test_a_model_that_gives_other_numbers_only_with_the_optimiser_on_differs(mon
     assert "optimiser on, the first tensor that differs" in bnfold.verify(model, other).reason
     assert bnfold.verify(other, other).equivalent
     assert [kept.name for kept in bnfold.fold(model).kept] == ["bn"]
+
+
+def test_branches_are_followed_in_a_model_with_large_weights():
+    def recipe(g):
+        x, flag = g.dense(g.input("batch", 80), 80, 80), g.input(dtype=bool)
+        return g.If(flag, then_branch=g.body(lambda: g.bn(g.dense(x, 80))), else_branch=g.body(lambda: g.dense(x, 80)))
+
+    report = bnfold.fold(model := build(recipe))
+    assert report.after.batchnorms == 0 and bnfold.verify(model, report.model).equivalent

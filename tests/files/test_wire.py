@@ -14,27 +14,18 @@ def two_layers(g):
     return g.dense(g.Tanh(g.bn(g.dense(g.input("batch", 80), 80, 80), 80)), 80, 100)
 
 
-def put_together(data):
-    proto, weights = wire.parse(data)
-    for tensor in proto.graph.initializer:
-        if tensor.name in weights:
-            assert weights[tensor.name].shape == tuple(tensor.dims)
-            tensor.raw_data = weights[tensor.name].tobytes()
-    return proto
-
-
 def test_large_weights_are_views_and_others_stay_inside():
     model = build(two_layers)
     first, second = (tensor for tensor in model.graph.initializer if len(tensor.dims) == 2)
     second.doc_string = "must not be lost"
     weights = wire.parse(data := model.SerializeToString()).weights
     assert list(weights) == [first.name] and np.shares_memory(weights[first.name], np.frombuffer(data, np.uint8))
-    assert put_together(data) == model
+    assert wire.parse(data).whole() == model
 
 
 def test_a_graph_in_two_parts_with_one_name_twice():
     data = build(two_layers).SerializeToString() + build(two_layers, seed=1).SerializeToString()
-    assert put_together(data) == onnx.load_from_string(data) and not wire.parse(data).weights
+    assert wire.parse(data).whole() == onnx.load_from_string(data) and not wire.parse(data).weights
 
 
 def test_damage_has_the_same_effect_as_on_protobuf():
@@ -49,7 +40,7 @@ def test_damage_has_the_same_effect_as_on_protobuf():
             with pytest.raises(DecodeError):
                 wire.parse(bytes(data))
         else:
-            assert put_together(bytes(data)) == wanted
+            assert wire.parse(bytes(data)).whole() == wanted
 
 
 def test_weights_inside_a_file_that_has_external_ones_too(tmp_path):

@@ -43,9 +43,9 @@ class _Profiling(Runtime):
 
 def coverage(program: Program, samples: Sequence[Feeds]) -> dict[Place, bool]:
     """For each place, whether it ran. Each gets a node of its own, which onnxruntime's profile then names or not."""
-    if not any(place.attribute for place, _ in _places(program.model)):
-        return {place: True for place, _ in _places(program.model)}
-    model = onnx.ModelProto.FromString(program.model.SerializeToString())
+    if not any(place.attribute for place, _ in _places(program.parsed.proto)):
+        return {place: True for place, _ in _places(program.parsed.proto)}
+    model = program.parsed.whole()
     places = list(_places(model))
     for number, (_, body) in enumerate(places):
         mark, zero = f"<place {number}>", helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])

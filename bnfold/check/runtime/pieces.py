@@ -21,12 +21,11 @@ class Program:
 
     def __init__(self, file: ModelFile, runtime: Runtime) -> None:
         self.file, self.runtime = file, replace(runtime, pools_memory=False)
-        # Large weights are fed like inputs, which spares onnxruntime three copies of them.
-        self.model, self.fed_weights = wire.parse(file.data)
-        self.is_random = _seed(self.model)
-        self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
-        self._inputs = {value.name for value in self.model.graph.input} - self.weights.keys()
-        self._nodes = list(self.model.graph.node)
+        self.parsed = wire.parse(file.data)
+        self.is_random, graph = _seed(self.parsed.proto), self.parsed.proto.graph
+        self.weights = {tensor.name: tensor for tensor in graph.initializer}
+        self._inputs = {value.name for value in graph.input} - self.weights.keys()
+        self._nodes = list(graph.node)
         self._makers = {name: index for index, node in enumerate(self._nodes) for name in node.output if name}
 
     @property
@@ -73,15 +72,15 @@ class Piece:
             return [{} for _ in samples]
         if program.is_random and len(samples) > 1:  # a new session draws the same numbers again
             return [result for sample in samples for result in self.run([sample], edit)]
-        large = program.fed_weights
+        source, large = program.parsed  # large weights are fed like inputs, which spares onnxruntime three copies
         fed = {name: np.require(large[name], requirements="A") for name in self.weights if name in large}
         feeds = [{name: sample[name] for name in self.inputs} | fed for sample in samples]
         renamed = {name: f"{name} (computed)" for name in set(self.inputs).intersection(self.computed)}
         names = [renamed.get(name, name) for name in self.outputs]
         model = onnx.ModelProto(
-            ir_version=max(program.model.ir_version, _FIRST_IR_WITH_HIDDEN_WEIGHTS),
-            opset_import=program.model.opset_import,
-            functions=program.model.functions,
+            ir_version=max(source.ir_version, _FIRST_IR_WITH_HIDDEN_WEIGHTS),
+            opset_import=source.opset_import,
+            functions=source.functions,
         )
         model.graph.node.extend(self.nodes)
         for node in model.graph.node if renamed else ():
@@ -89,7 +88,7 @@ class Piece:
         model.graph.input.extend(_declare(name, feeds) for name in feeds[0])
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         model.graph.initializer.extend(program.weights[name] for name in self.weights if name not in fed)
-        model.graph.sparse_initializer.extend(program.model.graph.sparse_initializer)
+        model.graph.sparse_initializer.extend(source.graph.sparse_initializer)
         if edit:
             edit(model)
         session = program.runtime.open(replace(program.file, source=model.SerializeToString()))
