@@ -32,7 +32,7 @@ def compare_optimised(
     inputs: Mapping[str, str] = {},
     outputs: Mapping[str, str] = {},
 ) -> list[Finding] | None:
-    """None if the optimiser is no fair test, as it fails on the original too, or changes the original's numbers.
+    """None if the run settles nothing: the model is random, the miss is slight, or the original fares no better.
 
     `inputs` and `outputs` give the other model's names, where they differ. Raises RunFailed if it does not run.
     """

@@ -142,15 +142,15 @@ def _pool(q: Question) -> Shape | None:
     rounds_up, is_dilated = attribute(node, "ceil_mode"), max(attribute(node, "dilations") or [1]) > 1
     if attribute(node, "auto_pad", "NOTSET") != "NOTSET":
         return _opened(q.inferred, axes if rounds_up or is_dilated else ())
+    if not rounds_up:
+        return q.inferred
     strides, pads = attribute(node, "strides") or [1] * len(axes), attribute(node, "pads") or [0] * len(axes)
+    inside = map(_last_starts_inside, (q.shape or ())[2:], q.inferred[2:], strides, pads)
+    return _opened(q.inferred, (axis for axis, is_inside in zip(axes, inside, strict=False) if not is_inside))
 
-    def ends_inside(size: Dim, windows: Dim, stride: int, before: int) -> bool:
-        return isinstance(size, int) and isinstance(windows, int) and (windows - 1) * stride < before + size
 
-    inside = map(ends_inside, (q.shape or ())[2:], q.inferred[2:], strides, pads)
-    return _opened(
-        q.inferred, (axis for axis, is_inside in zip(axes, inside, strict=False) if rounds_up and not is_inside)
-    )
+def _last_starts_inside(size: Dim, windows: Dim, stride: int, padding: int) -> bool:
+    return isinstance(size, int) and isinstance(windows, int) and (windows - 1) * stride < padding + size
 
 
 CORRECTIONS: dict[str, Callable[[Question], Shape | None]] = {

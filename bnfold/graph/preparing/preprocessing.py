@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import fixed
 from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.names import Names
@@ -45,7 +45,7 @@ class Preprocessing:
             if (values != neutral).any():
                 dims = (-1, *(1,) * (tail - axis - 1)) if values.size > 1 else ()
                 constants[op_type] = (values[::-1] if reverse else values).reshape(dims).astype(dtype.numpy())
-        (channels,) = (fixed([shape[axis]]) if reverse and shape else None) or (1,)
+        channels = cast(int, shape[axis]) if reverse and shape else 1  # only a fixed axis is chosen
         return cls(str(value.name), axis, constants, np.arange(channels)[::-1] if channels != 1 else None)
 
     def nodes(self, model: ir.Model) -> list[onnx.NodeProto]:

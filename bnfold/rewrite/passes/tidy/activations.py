@@ -110,8 +110,9 @@ class LeakUniformly(Tidying):
 
     def plan(self, node: ir.Node) -> Edit | None:
         slopes = self.analysis.constant(node.inputs[1])
-        is_uniform = slopes is not None and slopes.size and slopes.min() == slopes.max()
-        if slopes is None or not is_uniform or self.analysis.info(node.outputs[0]).dtype not in _TYPES:
+        if slopes is None or self.analysis.info(node.outputs[0]).dtype not in _TYPES:
+            return None
+        if not slopes.size or slopes.min() != slopes.max():
             return None
         leaky = New("LeakyRelu", [required(node)], {"alpha": float(slopes.flat[0])}, like=node)
         return Edit(replacements={node.outputs[0]: leaky})
