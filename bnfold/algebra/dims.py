@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 
 _symbols = count()
+_WHOLE = frozenset({int})
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +53,7 @@ def fixed(shape: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
     if shape is None:
         return None
     dims = tuple(shape)
-    sizes = tuple(dim for dim in dims if isinstance(dim, int))
-    return sizes if len(sizes) == len(dims) else None
+    return dims if _WHOLE.issuperset(map(type, dims)) else None  # type: ignore[return-value]
 
 
 def substituted(dim: Dim, sizes: Mapping[Dim, int]) -> Dim:

@@ -12,13 +12,15 @@ from bnfold.files import wire
 from bnfold.files.external import external_tensors, relocate
 from bnfold.files.extras import put_back
 from bnfold.files.structure import graphs_of
+from bnfold.graph.stored import every_graph
 from bnfold.graph.view import PRECISION_OF
 
 Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which may not be computed yet
+_KEPT_WHOLE = (ir.ExternalTensor, ir.StringTensor)
 
 
 def weight_bytes(model: ir.Model) -> int:
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors = [value.const_value for graph in every_graph(model) for value in graph.initializers.values()]
     return sum(tensor.nbytes for tensor in tensors if tensor and tensor.dtype != ir.DataType.STRING)
 
 
@@ -35,20 +37,23 @@ def in_memory(model: ir.Model, extras: onnx.ModelProto) -> onnx.ModelProto:
 
 def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path | None = None) -> list[Piece]:
     """The bytes of the model's file. Serialising it whole would hold three more copies of the weights."""
-    tensors = ((value, value.const_value) for value in model.graph.initializers.values())
-    large = {value: tensor for value, tensor in tensors if tensor and _is_own_piece(tensor)}
-    for value in large:
-        value.const_value = None  # onnx-ir then writes all about the initializer but the tensor
+    weights = model.graph.initializers
+    large = {name: t for name, value in weights.items() if (t := value.const_value) and _is_own_piece(t)}
+    for name, tensor in large.items():
+        header = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy())
+        weights[name].const_value = ir.serde.TensorProtoTensor(header)
     proto = _to_proto(model, extras)
+    for name, tensor in large.items():
+        weights[name].const_value = tensor
     if data_file:
         external = external_tensors(list(graphs_of(proto.graph)))
         relocate(external, [data_file] * len(external))
-    graph: list[Piece] = [proto.graph.SerializeToString()]
-    for value, tensor in large.items():
-        value.const_value = tensor
-        header = onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
-        content = [header.SerializeToString(), *_field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [tensor])]
-        graph += _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, content)
+    stored: list[Piece] = []
+    for each in proto.graph.initializer:
+        data = _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [large[each.name]]) if each.name in large else []
+        stored += _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, [each.SerializeToString(), *data])
+    proto.graph.ClearField("initializer")
+    graph = [proto.graph.SerializeToString(), *stored]
     proto.ClearField("graph")
     return [proto.SerializeToString(), *_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph)]
 
@@ -66,10 +71,9 @@ def raw_data(tensor: ir.TensorProtocol) -> bytes | memoryview:
 
 
 def _is_own_piece(tensor: ir.TensorProtocol) -> bool:
-    is_plain = not (
-        isinstance(tensor, ir.ExternalTensor | ir.StringTensor) or tensor.doc_string or tensor.metadata_props
-    )
-    return is_plain and tensor.dtype.is_floating_point() and tensor.nbytes >= wire.LARGE_BYTES
+    if isinstance(tensor, _KEPT_WHOLE) or tensor.doc_string or tensor.metadata_props:
+        return False
+    return tensor.dtype.is_floating_point() and tensor.nbytes >= wire.LARGE_BYTES
 
 
 def _field(number: int, content: list[Piece]) -> list[Piece]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from bnfold.files import wire
 from bnfold.files.external import common_folder, external_tensors, find_data, relocate
 from bnfold.files.extras import forget_invented_notes, set_aside
 from bnfold.files.lookalikes import what_it_is
-from bnfold.files.structure import Malformed, check_structure, graphs_of
+from bnfold.files.structure import Malformed, check_structure, check_tensors, graphs_of
 from bnfold.garbage import collector_paused
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
@@ -78,12 +79,13 @@ def reopen(file: ModelFile, path: Path | None = None) -> Document:
         if tensors := external_tensors(graphs):
             file = _with_data_found(parsed, tensors, file, path)
         extras = set_aside(proto, graphs)
+        check_tensors(proto.graph, file.size)
         model = ir.serde.deserialize_model(proto)
         for name, array in weights.items():
             if value := model.graph.initializers.get(name):
                 value.const_value = ir.Tensor(array, name=name)
         forget_invented_notes(model, graphs)
-        check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer}, file.size)
+        check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer})
     except (Malformed, ir.serde.SerdeError, OSError) as error:
         raise BadInput(f"cannot read {file.name}: {root_cause(error)}") from None
     return Document(file, model, extras)
@@ -114,9 +116,13 @@ def _read(path: Path) -> memoryview:
             raise BadInput(f"{path} is a folder; name the .onnx file")
         if path.exists() and not path.is_file():
             raise BadInput(f"{path} is not a regular file")
-        if path.stat().st_size > limits.PROTOBUF_BYTES:
+        if (size := path.stat().st_size) > limits.PROTOBUF_BYTES:
             raise BadInput(f"{path} is not an ONNX model: those are under 2 GiB, with more kept as external data")
-        return np.fromfile(path, np.uint8).data  # numpy asks for huge pages, which halves the time
+        buffer = np.empty(size, np.uint8).data  # numpy asks for huge pages, which halves the time
+        with path.open("rb") as file, ThreadPoolExecutor(1) as reader:
+            reading = reader.submit(file.readinto, buffer)
+            onnx.defs.has("Conv")  # the first lookup builds all of onnx's schemas, which takes as long as 40 MB do
+        return buffer[: reading.result()]
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 

@@ -1,5 +1,6 @@
 """The little that any graph must satisfy. Real files fail onnx's checker and still run, so that is no gate."""
 
+import math
 from collections.abc import Iterator
 
 import onnx
@@ -29,19 +30,22 @@ def graphs_of(*roots: Body) -> Iterator[Body]:
         raise Malformed(f"its subgraphs are nested deeper than the limit of {limits.NESTING}")
 
 
-def check_structure(model: ir.Model, sparse_names: set[str], file_bytes: int) -> None:
-    """Put the nodes in order. Raises Malformed on a cycle, an undefined or impossible tensor, or endless functions."""
+def check_tensors(graph: onnx.GraphProto, file_bytes: int) -> None:
+    """Raises Malformed on an impossible one. Measuring the data would copy it, so that waits until it is used."""
+    for tensor in graph.initializer:
+        if not tensor.data_type:
+            raise Malformed(f"its tensor '{tensor.name}' has no type")
+        if min(dims := tensor.dims[:], default=0) < 0 or math.prod(dims) > file_bytes * _MOST_VALUES_PER_BYTE:
+            raise Malformed(f"the data of tensor '{tensor.name}' does not match its type and shape")
+
+
+def check_structure(model: ir.Model, sparse_names: set[str]) -> None:
+    """Put the nodes in order. Raises Malformed on a cycle, an undefined tensor, or endless functions."""
     for root in roots(model):
         _put_in_order(root, sparse_names)
     for value in model.graph.outputs:
         if not (value.producer() is not None or value.is_initializer() or value.is_graph_input()):
             raise Malformed(f"nothing defines its output '{value.name}'")
-    for tensor in filter(None, (value.const_value for value in model.graph.initializers.values())):
-        if not tensor.dtype:
-            raise Malformed(f"its tensor '{tensor.name}' has no type")
-        # Measuring the data would copy it, so that waits until it is used.
-        if min(tensor.shape.numpy(), default=0) < 0 or tensor.size > file_bytes * _MOST_VALUES_PER_BYTE:
-            raise Malformed(f"the data of tensor '{tensor.name}' does not match its type and shape")
     try:
         expanded = count_expanded(model).total() if model.functions else 0
     except ValueError as error:

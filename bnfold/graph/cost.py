@@ -10,6 +10,7 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
 from bnfold.graph.nodes import all_nodes, attribute, op, operand
 from bnfold.graph.ops.layers import LAYERS
+from bnfold.graph.stored import every_graph
 
 NOMINAL_SIZE = 224  # stands in for an open size other than the batch's
 _SETTINGS = (ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.STRING)
@@ -29,7 +30,7 @@ def cost_of(model: ir.Model, analysis: Analysis) -> Cost:
     if counts is None and shapes:  # not every size is a multiple of the inputs'
         assumed = Analysis(model, shapes)
         counts = fixed(multiplications(assumed, node) for node in layers)
-    stored = [value for graph in model.graphs() for value in graph.initializers.values()]
+    stored = [value for graph in every_graph(model) for value in graph.initializers.values()]
     stored += [node.outputs[0] for node in nodes if op(node) == "Constant" and node.outputs]
     infos = (info for info in map(analysis.info, stored) if info.dtype not in _SETTINGS)
     return Cost(None if counts is None else sum(counts), sum(math.prod(fixed(info.shape) or ()) for info in infos))

@@ -1,16 +1,23 @@
 """What is known of a tensor's type and shape."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from bnfold.algebra.dims import Dim, Open, Shape, unknown
+from bnfold.algebra.dims import Dim, Open, Shape, fixed, unknown
 
 
 class Info(NamedTuple):
     dtype: ir.DataType = ir.DataType.UNDEFINED
     shape: Shape | None = None
+
+    @property
+    def nbytes(self) -> float:
+        """What such a tensor takes up when it is stored as it is. Text, whose size is not known, counts as nothing."""
+        is_sized = self.dtype and self.dtype != ir.DataType.STRING
+        return math.prod(fixed(self.shape) or ()) * self.dtype.itemsize if is_sized else 0
 
 
 def declared(value: ir.Value) -> Info:

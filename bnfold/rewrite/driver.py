@@ -44,9 +44,8 @@ class Driver:
                 self._sweep(kind)
 
     def _sweep(self, kind: type[Pass]) -> None:
-        origins, op_types, rewrite = self.model.origins, kind.op_types, kind(self.model, self.options)
-        nodes = [node for node in origins if node.op_type in op_types and not node.domain and node.graph is not None]
-        for node in sorted(nodes, key=origins.__getitem__):
+        origins, rewrite = self.model.origins, kind(self.model, self.options)
+        for node in origins.present(kind.op_types):
             if node.graph is None:
                 continue
             self.obstacles.pop(key := RewriteId(kind.name, origins[node].position), None)

@@ -31,7 +31,7 @@ class Analysis:
         self._info: dict[ir.Value, Info] = {}
         self._constants = Constants(self.opset, self._info)
         self._concat_bounds: dict[ir.Node, tuple[int, ...] | None] = {}
-        self._main, self._assumed, self._bytes_met = model.graph, assumed, 0
+        self._main, self._assumed, self._bytes_met = model.graph, assumed, 0.0
         for root in roots(model):
             self._learn_graph(root)
         self.bytes_at_first = self._bytes_met  # of the stored tensors
@@ -80,7 +80,7 @@ class Analysis:
     def _learn_graph(self, graph: ir.Graph) -> None:
         for value, tensor in stored_tensors(graph).items():
             self.learn_stored(value, tensor)
-            self._bytes_met += tensor.nbytes if tensor.dtype != ir.DataType.STRING else 0
+            self._bytes_met += self._info[value].nbytes
         for value in graph.inputs:
             note = declared(value) if graph is self._main else rank_only(declared(value))
             self._info[value] = self._as_readers_expect(value, Info(note.dtype, self._assumed.get(value, note.shape)))

@@ -156,3 +156,4 @@ class Editor:
                     self._stale[reader] = None
                     heappush(waiting, (self.origins[reader].place, reader))
         self._stale.clear()
+        self.origins.note_edit()

@@ -1,6 +1,7 @@
 """Where each node comes from, so that rewrites can be named, ordered and explained in the user's terms."""
 
 import math
+from collections.abc import Container
 from itertools import count
 from typing import NamedTuple
 
@@ -19,6 +20,17 @@ class Origins(dict[ir.Node, Origin]):
     def __init__(self, model: ir.Model) -> None:
         super().__init__({node: Origin((i, math.inf), i, name_of(node)) for i, node in enumerate(all_nodes(model))})
         self.model, self._serial = model, count()
+        self._present: list[tuple[str, ir.Node]] | None = None
+
+    def present(self, op_types: Container[str]) -> list[ir.Node]:
+        """The standard operators of these types that the model holds now, in order."""
+        if self._present is None:
+            nodes = (node for node in self if node.graph is not None and not node.domain)
+            self._present = [(node.op_type, node) for node in sorted(nodes, key=self.__getitem__)]
+        return [node for op_type, node in self._present if op_type in op_types]
+
+    def note_edit(self) -> None:
+        self._present = None
 
     def insert(self, node: ir.Node, before: ir.Node, like: ir.Node | None = None) -> None:
         """Note a new node, which may take over the identity of another."""

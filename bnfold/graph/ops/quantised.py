@@ -13,7 +13,6 @@ from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
-from bnfold.graph.storage import full_bytes
 
 
 def quantiser_of(layer: ir.Node, index: int = 1) -> ir.Node | None:
@@ -84,7 +83,7 @@ class Narrow(Weights):
         if factor.size > room:
             raise Blocked("has weights of a narrow type, whose scales would make the file larger", Cause.LARGER)
         if (scaler := (weights := required(node, 1)).producer()) is not None and op(scaler) == "Mul":
-            index = min((1, 0), key=lambda i: full_bytes(analysis, required(scaler, i)))
+            index = min((1, 0), key=lambda i: analysis.info(required(scaler, i)).nbytes)
             if np.broadcast(scale := _numbers(analysis, scaler, index), factor).size <= max(room, scale.size):
                 return required(scaler, 1 - index), scale * factor
         return weights, factor

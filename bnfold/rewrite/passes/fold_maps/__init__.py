@@ -39,7 +39,7 @@ class FoldMaps(Pass):
 
     @cached_property
     def _layers(self) -> int:
-        return sum(op(node) in LAYERS and node.graph is not None for node in self.model.origins)
+        return len(self.model.origins.present(LAYERS))
 
     def plan(self, node: ir.Node) -> Edit | None:
         if (refusal := self.model.refusals.get(node)) and refusal.still_holds:
@@ -66,7 +66,7 @@ class FoldMaps(Pass):
             if not (best := _least_harmful(results)) or best.harm.is_slight:
                 break
         if not best or (best.harm.is_excessive and not self.options.require_all):
-            self.model.refusals[node] = refusal = self._refusal(results)
+            self.model.refusals[node] = refusal = self._refusal(node, results)
             raise refusal.blocked()
         return best
 
@@ -95,13 +95,15 @@ class FoldMaps(Pass):
             return blocked
         return Harm() if self.options.float_only else harm_of(plan, self.model, self._layers)
 
-    def _refusal(self, results: Results) -> Refusal:
+    def _refusal(self, node: ir.Node, results: Results) -> Refusal:
         """One way would be enough, so the obstacle that is easiest to remove decides."""
         backward, forward, *divided = (self._obstacle(plan, result) for plan, result in results.items())
         deciding = max(backward, forward, *divided, key=lambda blocked: blocked.cause.rank)
         divides = "" if deciding in (backward, forward) else f"; nor part each way, as {deciding}"
         reason = f"cannot go backward, as {backward}; nor forward, as {forward}{divides}"
-        seen = (node for plan in results for node in (*plan.visited, plan.at))
+        # Harm adds up, so other folds cannot help a plan that it alone stops.
+        blocked = (plan for plan, result in results.items() if isinstance(result, Blocked))
+        seen = [node, *(each for plan in blocked for each in (*plan.visited, plan.at))]
         return Refusal(reason, deciding.cause, self.analysis, seen)
 
     def _obstacle(self, plan: Plan, result: Harm | Blocked) -> Blocked:

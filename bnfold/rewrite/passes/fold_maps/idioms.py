@@ -21,7 +21,7 @@ _GATE_FACTORS = (1 / 2, 1 / 6)  # the last step of GELU and of HardSwish
 def fused_constants(model: ModelView) -> Iterator[tuple[ir.Node, str]]:
     """The nodes whose constants must stay exactly as they are, with the reason."""
     analysis = model.analysis
-    for node in filter(model.is_editable, (n for n in model.origins if n.op_type in _STARTS and n.graph is not None)):
+    for node in filter(model.is_editable, model.origins.present(_STARTS)):
         if op(node) in _CURVES:
             parts = (part for part in _gate_around(analysis, node) if part is not node)
             yield from ((part, "is part of an activation function that runtimes fuse") for part in parts)

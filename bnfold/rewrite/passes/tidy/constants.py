@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from bnfold.algebra.dims import fixed
 from bnfold.graph.nodes import op
-from bnfold.graph.storage import full_bytes
 from bnfold.graph.stored import every_graph, stored_tensors
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
@@ -44,9 +43,8 @@ class FoldConstants(Tidying):
         There is a limit behind an operator that widens or repeats numbers: the bytes that they are made from.
         """
         packed: dict[ir.Node, float] = {}
-        origins, is_constant = self.model.origins, self.analysis.is_constant
-        nodes = (n for n in origins if n.op_type != "Constant" and n.outputs and is_constant(n.outputs[0]))
-        for node in sorted((n for n in nodes if n.graph is not None), key=origins.__getitem__):
+        is_constant = self.analysis.is_constant
+        for node in (n for n in self.model.origins.present(self.op_types) if is_constant(n.outputs[0])):
             inputs = {value for value in node.inputs if value and is_constant(value)}
             computed = {value: p for value in inputs if (p := value.producer()) and op(p) != "Constant"}
             names_output = op(node) == "Identity" and node.outputs[0].is_graph_output()
@@ -105,4 +103,4 @@ class FoldConstants(Tidying):
         return self._bytes(value) > _NODE_BYTES
 
     def _bytes(self, value: ir.Value) -> float:
-        return full_bytes(self.analysis, value)
+        return self.analysis.info(value).nbytes

@@ -7,6 +7,7 @@ from hashlib import sha256
 
 import onnx_ir as ir
 
+from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import is_needed, op, subgraphs
 from bnfold.graph.operators import RANDOM, Operator
 from bnfold.graph.stored import every_graph, first_bytes, read_tensor, stored_tensors
@@ -36,7 +37,7 @@ class ShareWeights(Tidying):
             unread += (value for value in free if not value.uses())
             # A lazy tensor is the result of a rewrite, and would have to be computed just to be compared.
             tensors = {v: tensor for v, tensor in free.items() if v.uses() and not isinstance(tensor, ir.LazyTensor)}
-            twins |= {twin: first for first, *others in _equal_groups(tensors) for twin in others}
+            twins |= {twin: first for first, *others in _equal_groups(self.analysis, tensors) for twin in others}
         return Edit(replacements=twins, unread=unread) if twins or unread else None
 
     def _may_move(self, value: ir.Value) -> bool:
@@ -45,18 +46,18 @@ class ShareWeights(Tidying):
         return not is_text and not value.is_graph_output() and all(map(self.model.is_editable, nodes))
 
 
-def _equal_groups(tensors: dict[ir.Value, ir.TensorProtocol]) -> Iterable[list[ir.Value]]:
+def _equal_groups(analysis: Analysis, tensors: dict[ir.Value, ir.TensorProtocol]) -> Iterable[list[ir.Value]]:
     """Each test is dearer than the one before, and is made only where that left a doubt."""
     groups: Iterable[list[ir.Value]] = [list(tensors)]
     for test in (
-        lambda tensor: (tensor.dtype, tensor.shape.numpy()),
-        lambda tensor: first_bytes(tensor, _SAMPLE),
-        lambda tensor: tensor.size > _SAMPLE and sha256(read_tensor(tensor).tobytes()).digest(),
+        analysis.info,
+        lambda value: first_bytes(tensors[value], _SAMPLE),
+        lambda value: tensors[value].size > _SAMPLE and sha256(read_tensor(tensors[value]).tobytes()).digest(),
     ):
         divided = defaultdict(list)
         for number, group in enumerate(groups):
             for value in group:
-                divided[number, test(tensors[value])].append(value)
+                divided[number, test(value)].append(value)
         groups = [group for group in divided.values() if len(group) > 1]
     return groups
 

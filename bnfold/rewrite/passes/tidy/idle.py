@@ -95,7 +95,7 @@ class TakeBranch(Tidying):
     @cached_property
     def _never_run(self) -> set[ir.Node]:
         """These go with their branch. No sample could check a rewrite of them."""
-        choices = (node for node in self.model.origins if op(node) == "If" and node.graph is not None)
+        choices = self.model.origins.present(self.op_types)
         taken = {node: body for node in choices if (body := self.analysis.branch_taken(node)) is not None}
         return {each for node in taken for body in subgraphs(node) if body is not taken[node] for each in walk(body)}
 
