@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import combinations
 from typing import Any
 
@@ -20,25 +22,22 @@ _LARGEST_MAP = 2**24
 class Affine:
     """A map whose float64 scale and shift broadcast against a tensor, so axes count from the end.
 
-    Both have size 1 on each axis along which they do not vary, and no leading axes of that size.
+    Both have size 1 on each axis along which they do not vary, and no leading axes of that size. `sizes` holds the
+    length of each axis along which either varies.
     """
 
-    __slots__ = ("is_identity", "scale", "scales", "shift", "shifts")
+    __slots__ = ("is_identity", "scale", "scales", "shift", "shifts", "sizes")
 
     def __init__(self, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> None:
         self.scale, self.shift = _compact(scale), _compact(shift)
         self.scales: bool = self.scale.ndim > 0 or self.scale.item() != 1
         self.shifts: bool = self.shift.ndim > 0 or self.shift.item() != 0
         self.is_identity = not (self.scales or self.shifts)
+        self.sizes = _sizes(self.scale.shape, self.shift.shape)
 
     @property
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.scale).all() and np.isfinite(self.shift).all())
-
-    @property
-    def sizes(self) -> dict[int, int]:
-        """The length of each axis along which the map varies."""
-        return {i - part.ndim: n for part in (self.scale, self.shift) for i, n in enumerate(part.shape) if n != 1}
+        return _is_finite(self.scale) and _is_finite(self.shift)
 
     def fits(self, shape: Shape | None) -> bool:
         """Whether the map is known to leave a tensor's shape as it is."""
@@ -60,7 +59,11 @@ class Affine:
 
     def rearranged(self, move: Callable[[Array], Array], rank: int) -> Affine:
         """The map with `move` applied to scale and shift, each given all `rank` axes."""
-        return Affine(*(move(np.array(part, ndmin=rank)) if part.ndim else part for part in (self.scale, self.shift)))
+        scale, shift = self.scale, self.shift
+        return Affine(
+            move(_with_rank(scale, rank)) if scale.ndim else scale,
+            move(_with_rank(shift, rank)) if shift.ndim else shift,
+        )
 
     def channels(self, axis: int, count: int) -> tuple[Array, Array]:
         """Scale and shift as flat arrays, each with one number for each channel or one for all."""
@@ -68,9 +71,10 @@ class Affine:
             raise Blocked("has its channels on another axis")
         return self.scale.ravel(), self.shift.ravel()
 
-    def take(self, indices: Array, axis: int, rank: int) -> Affine:
-        """The map for a selection of the tensor."""
-        return self.rearranged(lambda part: part.take(indices, axis) if part.shape[axis] > 1 else part, rank)
+    def take(self, positions: slice | Array, axis: int) -> Affine:
+        """The map for a selection of the tensor along a (negative) axis."""
+        index = (..., positions, *[slice(None)] * (-axis - 1))
+        return self.rearranged(lambda part: part[index] if part.shape[axis] > 1 else part, -axis)
 
     def reshaped(self, old: Shape, new: Shape) -> Affine:
         return self.rearranged(lambda part: _reshape(part, old, new), len(old))
@@ -79,22 +83,22 @@ class Affine:
 def along(axis: int, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> Affine:
     """A map from flat arrays, for a (negative) axis."""
     shape = (-1,) + (1,) * (-axis - 1)
-    return Affine(np.reshape(scale, shape), np.reshape(shift, shape))
+    return Affine(np.asarray(scale).reshape(shape), np.asarray(shift).reshape(shape))
 
 
-def joined(maps: Mapping[Sequence[int], Affine], length: int, axis: int, rank: int) -> Affine:
+def joined(maps: Sequence[tuple[slice | Array, Affine]], length: int, axis: int, rank: int) -> Affine:
     """The map for a whole axis that applies each of `maps` to its positions, and leaves the rest alone."""
     if length > _LARGEST_MAP:
         raise Blocked("has an axis that is too long to follow", Cause.NO_GAIN)
 
     def join(parts: list[Array], neutral: float) -> Array:
-        parts = [np.array(part, ndmin=rank).swapaxes(0, axis) for part in parts]
-        whole = np.full((length, *np.broadcast_shapes(*(part.shape[1:] for part in parts))), neutral)
-        for positions, part in zip(maps, parts, strict=True):
-            whole[np.array(positions, int)] = part
+        parts = [_with_rank(part, rank).swapaxes(0, axis) for part in parts]
+        whole = np.full((length, *map(max, zip(*(part.shape[1:] for part in parts), strict=True))), neutral)
+        for (positions, _), part in zip(maps, parts, strict=True):
+            whole[positions] = part
         return whole.swapaxes(0, axis)
 
-    return Affine(join([m.scale for m in maps.values()], 1.0), join([m.shift for m in maps.values()], 0.0))
+    return Affine(join([m.scale for _, m in maps], 1.0), join([m.shift for _, m in maps], 0.0))
 
 
 def median(values: Array) -> float:
@@ -103,15 +107,28 @@ def median(values: Array) -> float:
     return float(ordered[(ordered.size - 1) // 2] + ordered[ordered.size // 2]) / 2
 
 
+@lru_cache(1024)
+def _sizes(*shapes: tuple[int, ...]) -> Mapping[int, int]:
+    return {axis - len(shape): n for shape in shapes for axis, n in enumerate(shape) if n != 1}
+
+
+def _is_finite(part: Array) -> bool:
+    return np.count_nonzero(np.isfinite(part)) == part.size if part.ndim else math.isfinite(part)
+
+
+def _with_rank(part: Array, rank: int) -> Array:
+    return part.reshape((1,) * (rank - part.ndim) + part.shape)
+
+
 def _compact(values: ArrayLike) -> Array:
     array = np.asarray(values, np.float64)
     if array.size == 1:
         return array.reshape(()) if array.ndim else array
-    if array.size == len(array) > 0 and array.item(0) != array.item(-1):  # the usual map, along its first axis
-        return array
-    for axis, length in enumerate(array.shape):
-        # The two ends nearly always differ, which saves looking at the rest.
-        if length > 1 and (array.size != length or array.item(0) == array.item(-1)):
+    size, shape = array.size, array.shape
+    if size and size in shape and array.item(0) != array.item(-1):  # the usual map: one axis, whose two ends differ
+        return array if size == shape[0] else array.reshape(shape[shape.index(size) :])
+    for axis, length in enumerate(shape):
+        if length > 1:
             first = array.take([0], axis)
             array = first if (array == first).all() else array
     while array.ndim and array.shape[0] == 1:

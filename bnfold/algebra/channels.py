@@ -40,12 +40,15 @@ def has_faint_channels(layer: Linear) -> bool:
     """Whether some filter, or all the weights for some input, may be nearly zero. It looks at a few weights only."""
     if layer in _has_faint_channels:
         return _has_faint_channels[layer]
-    weights = layer.weights.read()
-    factor = np.broadcast_to(layer.factor(), weights.shape)
-    others = tuple(range(3, weights.ndim))
-    rows = np.abs(weights[:, :, :_SAMPLE] * factor[:, :, :_SAMPLE]).max((2, *others))
-    columns = np.abs(weights[:, :_SAMPLE] * factor[:, :_SAMPLE]).max((1, *others))
-    return _has_faint_channels.setdefault(layer, is_faint(rows) or is_faint(columns))
+    weights, factor = layer.weights.read(), layer.factor()
+
+    def peaks(axis: int) -> Array:
+        """Over a few channels along one axis, and all the taps. numpy reduces fastest along the first axes."""
+        few, order = (*[slice(None)] * axis, slice(_SAMPLE)), (axis, *range(3, weights.ndim), 0, 3 - axis)
+        sample = np.multiply(weights[few].transpose(order), factor[few].transpose(order), order="C")
+        return np.asarray(np.abs(sample, out=sample).reshape(-1, math.prod(sample.shape[-2:])).max(axis=0))
+
+    return _has_faint_channels.setdefault(layer, is_faint(peaks(2)) or is_faint(peaks(1)))
 
 
 def gains(layer: Linear) -> Array:

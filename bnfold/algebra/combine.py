@@ -51,7 +51,8 @@ def total(layers: Sequence[Linear], window: Window) -> Linear:
         weights = np.zeros(shape)
         for layer in layers:
             place = (taps.within(wide) for taps, wide in zip(layer.window.axes, window.axes, strict=True))
-            weights[:, :, :, *place] += regrouped(layer, groups)
+            blocks = _diagonal(weights, layer.groups // groups)[:, :, :, :, *place]
+            blocks += (layer.weights.read() * layer.factor()).reshape(blocks.shape)
         return weights
 
     return Linear(Weights(read, shape), window, np.sum([layer.bias for layer in layers], axis=0))
@@ -62,8 +63,14 @@ def regrouped(layer: Linear, groups: int) -> Array:
     weights = np.asarray(layer.weights.read() * layer.factor())
     if groups == layer.groups:
         return weights
-    blocks, (_, outputs, inputs, *kernel) = layer.groups // groups, weights.shape
-    spread = np.zeros((groups, blocks, outputs, blocks, inputs, *kernel))
-    diagonal = np.arange(blocks)
-    spread[:, diagonal, :, diagonal] = weights.reshape(groups, blocks, outputs, inputs, *kernel).swapaxes(0, 1)
-    return spread.reshape(groups, blocks * outputs, blocks * inputs, *kernel)
+    spread = np.zeros((groups, layer.outputs // groups, layer.inputs // groups, *layer.window.kernel))
+    blocks = _diagonal(spread, layer.groups // groups)
+    blocks[...] = weights.reshape(blocks.shape)
+    return spread
+
+
+def _diagonal(weights: Array, blocks: int) -> Array:
+    """A view [group, block, out, in, *kernel] of what a layer with `blocks` times as many groups would hold."""
+    groups, outputs, inputs, *kernel = weights.shape
+    divided = weights.reshape(groups, blocks, outputs // blocks, blocks, inputs // blocks, *kernel)
+    return np.asarray(np.einsum("gbobi...->gboi...", divided))

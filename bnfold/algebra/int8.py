@@ -31,28 +31,28 @@ def input_loss(layer: Linear, levels: Affine) -> float:
     """For a layer that has taken maps in on its inputs, which had `levels` before that."""
     groups, outputs, inputs = layer.weights.shape[:3]
     rows = layer.weights.read()[:, :: -(-outputs // _ROWS)]
-    taps = np.abs(np.moveaxis(rows.reshape(*rows.shape[:3], -1), -1, 0), dtype=np.float64, order="C")
-    peaks, energies = taps.max(0), np.square(taps).sum(0)
+    taps = np.abs(rows.reshape(*rows.shape[:3], -1).transpose(3, 0, 1, 2), dtype=np.float64, order="C")
+    peaks, energies = taps.max(0), np.einsum("tgoi,tgoi->goi", taps, taps)
     deviation, mean, scale, shift = (
-        np.broadcast_to(part, layer.inputs).reshape(groups, 1, inputs)
+        np.full(layer.inputs, part).reshape(groups, 1, inputs)
         for part in (*levels.channels(layer.axis, layer.inputs), layer.in_scale, layer.in_shift)
     )
-    signal = (energies * deviation**2).sum(-1)
+    signal = np.vecdot(energies, deviation**2)
     importance = 1 / (signal + signal.mean())
 
     def noises(scale: Array, deviation: Array, mean: Array) -> Array:
         """With one step for all the weights, and with one for each output channel."""
-        from_input = _span(deviation, mean) ** 2 * (energies * scale**2).sum(-1)
+        from_input = _span(deviation, mean) ** 2 * np.vecdot(energies, scale**2)
         spans, power = 2 * (peaks * abs(scale)).max(-1), len(taps) * (deviation**2 + mean**2).sum(-1)
-        return np.array([(importance * (from_input + span**2 * power)).sum() for span in (spans.max(), spans)])
+        return np.array([np.vdot(importance, from_input + span**2 * power) for span in (spans.max(), spans)])
 
     moved = (np.where(scale == 0, 0, part / scale) for part in (deviation, mean - shift))
-    return _ratio(noises(scale, *moved), noises(np.ones(1), deviation, mean))
+    return _ratio(noises(scale, *moved), noises(np.ones(inputs), deviation, mean))
 
 
 def output_loss(old: Linear, new: Linear, norm: Norm | None, step: Affine) -> float:
     """For a layer whose outputs take in `step`, a part of the BatchNorm's map, or some of that part's channels."""
-    scale = np.nan_to_num(abs(new.out_scale / old.out_scale), nan=1)
+    scale = _one_for_nan(abs(new.out_scale / old.out_scale))
     importance = scale**2
     if norm and step.scale.size > 1:  # channels may have been rearranged on the way, and are known by their scale
         order = np.argsort(sent := abs(step.scale).ravel())
@@ -86,16 +86,20 @@ def _importance(norm: Norm) -> Array:
 def _rescaling_loss(growth: float, scale: Array, importance: Array) -> float:
     """The step grows while each channel is scaled, for one of two like sources of noise: weights and activations."""
     losses = np.where((scale == 0) | (importance == 0), 0, importance * (growth / scale) ** 2)
-    return _ratio(importance.mean() + losses.mean(), 2 * importance.mean())
+    before = importance.sum() / importance.size
+    return _ratio(before + losses.sum() / losses.size, 2 * before)
 
 
 def _ratio(after: Array, before: Array) -> float:
     """The worst one. Where there is no signal, nothing is lost."""
-    ratios = after / before
-    return float(np.where(np.isnan(ratios), 1, ratios).max())
+    return float(_one_for_nan(after / before).max())
+
+
+def _one_for_nan(ratios: Array) -> Array:
+    return np.where(np.isnan(ratios), 1, ratios)
 
 
 def _span(deviation: Array, mean: Array) -> float:
     """A quantiser's range always includes zero."""
     reach = _REACH * abs(deviation)
-    return np.float64(np.max(mean + reach, initial=0) - np.min(mean - reach, initial=0))
+    return np.float64((mean + reach).max(initial=0) - (mean - reach).min(initial=0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from bnfold.algebra.affine import Affine, Array
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.window import Window
+
+_ZERO, _ONE = np.broadcast_to(0.0, 1), np.broadcast_to(1.0, 1)  # read-only
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +33,8 @@ class Weights:
         array = self.read()
         if array.strides[1] < array.strides[2]:  # stored input by input; short runs are slow to reduce
             array = np.stack([array.max(2), array.min(2)], 2)
-        axes = tuple(range(2, array.ndim))
-        return np.ravel(np.maximum(array.max(axes), -array.min(axes))).astype(np.float64)
+        flat, starts = array.ravel(), np.arange(0, array.size, math.prod(array.shape[2:]))
+        return np.maximum(np.maximum.reduceat(flat, starts), -np.minimum.reduceat(flat, starts), dtype=np.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +44,9 @@ class Linear:
     weights: Weights
     window: Window
     bias: Array
-    in_scale: Array = field(default_factory=lambda: np.ones(1))
-    out_scale: Array = field(default_factory=lambda: np.ones(1))
-    in_shift: Array = field(default_factory=lambda: np.zeros(1))  # what followed `in_scale`, and is now in the bias
+    in_scale: Array = field(default_factory=_ONE.view)
+    out_scale: Array = field(default_factory=_ONE.view)
+    in_shift: Array = field(default_factory=_ZERO.view)  # what followed `in_scale`, and is now in the bias
 
     @property
     def groups(self) -> int:
@@ -74,16 +76,20 @@ class Linear:
         out_scale = self.out_scale.reshape(min(self.groups, self.out_scale.size), -1, 1, *tail)
         return out_scale * self.in_scale.reshape(min(self.groups, self.in_scale.size), 1, -1, *tail)
 
+    def has_scales_of(self, other: Linear) -> bool:
+        return not ((self.out_scale != other.out_scale).any() or (self.in_scale != other.in_scale).any())
+
     def after(self, step: Affine) -> Linear:
         """This layer, followed by a map."""
         scale, shift = step.channels(self.axis, self.outputs)
-        return replace(self, out_scale=self.out_scale * scale, bias=self.bias * scale + shift)
+        bias = self.bias * scale + shift
+        return Linear(self.weights, self.window, bias, self.in_scale, self.out_scale * scale, self.in_shift)
 
     def before(self, step: Affine) -> Linear:
         """A map, followed by this layer."""
         scale, shift = step.channels(self.axis, self.inputs)
         in_scale, in_shift = self.in_scale * scale, self.in_scale * shift + self.in_shift
-        return replace(self, in_scale=in_scale, in_shift=in_shift, bias=self.bias + self.response(shift))
+        return Linear(self.weights, self.window, self.bias + self.response(shift), in_scale, self.out_scale, in_shift)
 
     def cancelled(self) -> Array:
         """How large the terms are that each output adds up only for the bias to take them away again."""
@@ -100,6 +106,6 @@ class Linear:
             raise Blocked("adds up more inputs at some positions than at others, so a shift would not become a bias")
         if self.window.is_padded:
             raise Blocked("pads its input with zeros, so a shift would be wrong at the border")
-        level = np.broadcast_to(level * self.in_scale, self.inputs).reshape(self.groups, -1)
+        level = np.full(self.inputs, level * self.in_scale).reshape(self.groups, -1)
         weights = self.weights.read().reshape(*self.weights.shape[:3], -1)
         return np.asarray(self.out_scale * np.einsum("goik,gi->go", weights, level).ravel())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -24,26 +25,26 @@ class Norm:
         scale = gamma / np.sqrt(variance + epsilon)
         return cls(along(axis, scale, beta - scale * mean), axis, mean, variance, epsilon)
 
-    @property
+    @cached_property
     def has_statistics(self) -> bool:
         """Converters also use the operator for a plain scale and shift, with variances of one."""
         return bool((self.variance != 1).any())
 
-    @property
+    @cached_property
     def input_sizes(self) -> Array:
         """The root mean square of each channel of the input."""
         return np.asarray(np.sqrt(self.variance + self.epsilon + self.mean**2))
 
-    @property
+    @cached_property
     def input_levels(self) -> Affine:
         """Each channel's deviation and mean, as the map that makes the input out of standard normal noise."""
         return along(self.axis, np.sqrt(self.variance), self.mean)
 
-    @property
+    @cached_property
     def output_levels(self) -> Affine:
         return self.input_levels.then(self.map)
 
-    @property
+    @cached_property
     def output_size(self) -> float:
         """The root mean square of the output."""
         scale, shift = self.map.channels(self.axis, self.mean.size)

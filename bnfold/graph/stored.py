@@ -11,10 +11,10 @@ from bnfold.graph.nodes import op, roots, subgraphs
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> Array:
-    if isinstance(tensor, ir.LazyTensor):  # ours, so a fault in it is too
+    if type(tensor) is ir.LazyTensor:  # ours, so a fault in it is too; `isinstance` is slow on these classes
         return tensor.numpy()
     try:
-        is_external = isinstance(tensor, ir.ExternalTensor)  # then a copy is made, so that no file stays open
+        is_external = type(tensor) is ir.ExternalTensor  # then a copy is made, so that no file stays open
         return (ir.external_data.convert_tensors_from_external([tensor])[0] if is_external else tensor).numpy()
     except (AssertionError, TypeError, ValueError):
         raise BadInput(f"the data of tensor '{tensor.name}' does not match its type and shape") from None

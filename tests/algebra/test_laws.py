@@ -67,7 +67,7 @@ def test_a_map_follows_a_reshape(rng, x, shape):
 
 def test_a_map_follows_a_concatenation(rng, x):
     step = any_map(rng)
-    whole = joined({range(4, 8): step}, 12, -3, 4)
+    whole = joined([(slice(4, 8), step)], 12, -3, 4)
     assert same(whole(np.concatenate([x] * 3, 1)), np.concatenate([x, step(x), x], 1))
 
 

@@ -130,3 +130,11 @@ def test_weights_past_the_limit_of_protobuf_go_into_a_data_file(tmp_path, monkey
     assert report.verification.equivalent and not report.kept and error(model, target) < 2e-5
     assert sizes["m.onnx"] < 4000 < sizes["m.onnx.data"] and report.after.bytes == sum(sizes.values())
     assert bnfold.fold(target, tmp_path / "again.onnx").verification.equivalent
+
+
+def test_writing_large_weights_puts_no_warning_in_the_callers_log(tmp_path, caplog):
+    model = build(lambda g: g.bn(g.dense(g.input(1, 128), 128, 128), 128))
+    with caplog.at_level("WARNING"):
+        bnfold.fold(model, tmp_path / "folded.onnx")
+    assert not caplog.records
+    assert error(model, tmp_path / "folded.onnx") < 2e-5

@@ -92,7 +92,7 @@ class Analysis:
         self, value: ir.Value, tensor: ir.TensorProtocol, exact: Callable[[], Array] | None = None
     ) -> None:
         """`exact` gives the numbers from before they were rounded, if they are known."""
-        self.has_external_data |= isinstance(tensor, ir.ExternalTensor)
+        self.has_external_data |= type(tensor) is ir.ExternalTensor
         self._info[value] = Info(tensor.dtype, tuple(tensor.shape.numpy()))
         self._constants.store(value, tensor, exact)
 

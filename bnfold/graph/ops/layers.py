@@ -117,7 +117,7 @@ def write_layer(editor: Editor, node: ir.Node, old: Linear | None, new: Linear, 
     """Store what differs from `old`, the layer that the node holds now."""
     if old is None or new.window != old.window or new.groups != old.groups:
         _write_window(editor, node, new)
-    if old is None or new.weights is not old.weights or not np.all(new.factor() == old.factor()):
+    if old is None or new.weights is not old.weights or not new.has_scales_of(old):
         _write_weights(editor, node, new, precision)
     if old is not None and np.array_equal(new.bias, old.bias):
         return
@@ -146,8 +146,9 @@ def _write_weights(editor: Editor, node: ir.Node, layer: Linear, precision: Prec
     if isinstance(layer.weights, quantised.Narrow):
         return layer.weights.write(editor, node, layer, precision)
     axes = (1, 2) if output_axis(node) else (1, 1)
-    groups, rows, *rest = np.broadcast_to(0, layer.weights.shape).swapaxes(*axes).shape
-    shape, index = (groups * rows, *rest), 1 - data_index(editor.analysis, node)
+    groups, outputs, inputs, *kernel = layer.weights.shape
+    rows, columns = (inputs, outputs) if output_axis(node) else (outputs, inputs)
+    shape, index = (groups * rows, columns, *kernel), 1 - data_index(editor.analysis, node)
     if is_projection(editor.analysis, node):
         axes, shape = (1, 1), fixed(editor.analysis.shape(required(node, index))) or ()
 

@@ -62,12 +62,12 @@ def read_norm(analysis: Analysis, node: ir.Node) -> Norm:
                 raise Blocked(f"has a quantised {name}", Cause.QUANTISED)
             cause = "is an input of the graph that callers can set" if value.is_graph_input() else "is not constant"
             raise Blocked(f"has a {name} that {cause}", Cause.VARIABLE)
-        arrays.append(array.astype(np.float64))
-    gamma, beta, mean, variance = arrays
-    if not np.isfinite(arrays).all():
+        arrays.append(array)
+    gamma, beta, mean, variance = parameters = np.array(arrays, np.float64)
+    if not np.isfinite(parameters).all():
         raise Blocked("has NaN or infinite parameters", Cause.DAMAGED)
     epsilon = attribute(node, "epsilon", float(np.float32(1e-5)))
-    if not (variance.size and variance.min() >= 0 and variance.min() + epsilon > 0):
+    if not (variance.size and (least := variance.min()) >= 0 and least + epsilon > 0):
         raise Blocked("has a negative variance, or zero with no epsilon", Cause.DAMAGED)
     if len(shape := analysis.shape(required(node)) or ()) < 2:
         raise Blocked("has an input of unknown rank", Cause.OPEN)

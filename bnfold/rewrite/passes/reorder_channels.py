@@ -59,7 +59,7 @@ class ReorderChannels(Pass):
                 self._reorder_weights(edit, node, layer, order)
                 return None
         elif op(node) == BATCHNORM and (norm := self.model.norm(node)).axis == axis:
-            moved = norm.map.take(order, axis, rank)
+            moved = norm.map.take(order, axis)
             edit.parameters[node] = replace(norm, map=moved, mean=norm.mean[order], variance=norm.variance[order])
             return shuffle
         elif found := self.model.map_of(node):

@@ -75,10 +75,10 @@ class Absorbers:
         self._adds += (gains_add := self._gains_add(node, new))
         if self._adds > (self.norm is not None):  # one Add may take a BatchNorm's place
             raise Blocked("has no bias, so the graph would gain an Add", Cause.NO_GAIN)
-        if isinstance(new, Linear) and not isinstance(new.weights, Narrow):
-            old = self.model.linear(node)
-            if gains_add or (new.in_scale != old.in_scale).any() or (new.out_scale != old.out_scale).any():
-                self._store_anew(weights_of(self.model.analysis, node))
+        if not isinstance(new, Linear) or isinstance(new.weights, Narrow):
+            return
+        if gains_add or not new.has_scales_of(self.model.linear(node)):
+            self._store_anew(weights_of(self.model.analysis, node))
 
     def _store_anew(self, weights: ir.Value) -> None:
         self.edit.notes = [*self.edit.notes, *notes_on_copies(self.model.analysis, weights, [self.start])]

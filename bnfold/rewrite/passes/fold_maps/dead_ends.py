@@ -26,12 +26,14 @@ class DeadEnds:
         remembered = Blocked(str(obstacle).removesuffix(_AS_BEFORE) + _AS_BEFORE, obstacle.cause)
         for node in set(visited) if len(visited) > _SHORT else ():
             self._failures[key := (node, obstacle.cause in _DOUBTS)] += 1
-            self._obstacles[key] = remembered
+            if self._failures[key] >= _PATIENCE:
+                self._obstacles[key] = remembered
 
     def after(self, visited: list[ir.Node], is_doubted: bool) -> Blocked | None:
         """What stopped the others, if a plan has come to where they too often went."""
-        keys = ((visited[-1], kind) for kind in (False, True)[: 1 + is_doubted] if len(visited) > _SHORT)
-        return next((self._obstacles[key] for key in keys if self._failures[key] >= _PATIENCE), None)
+        if len(visited) <= _SHORT:
+            return None
+        return self._obstacles.get((visited[-1], False)) or self._obstacles.get((visited[-1], is_doubted))
 
     def deciding(self, obstacle: Blocked, source: ir.Value, name: str, changed: Iterable[ir.Value]) -> Blocked:
         """Of the maps that would each shift one tensor their own way, only the first stays for a mere doubt."""

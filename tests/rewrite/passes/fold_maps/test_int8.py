@@ -1,5 +1,7 @@
 """After onnxruntime's quantiser, a folded model is about as accurate as the original."""
 
+from itertools import groupby
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,8 @@ from graphs import BN, build, operators, session
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 
 import bnfold
+from bnfold.rewrite.passes import fold_maps
+from bnfold.rewrite.passes.fold_maps.quantising import harm_of
 
 X = np.random.default_rng(1).standard_normal((512, 16), np.float32)
 SIZES = np.logspace(-1, 1.5, 16, dtype=np.float32)
@@ -98,6 +102,19 @@ def test_a_batchnorm_straight_after_its_layer_is_never_held_back():
 
     assert not bnfold.inspect(build(tokens)).kept
     assert not bnfold.inspect(build(lambda g: g.bn(g.conv(g.image()), variance=[0, 1, 100]))).kept
+
+
+def test_a_harmful_fold_is_not_weighed_again_when_a_neighbour_folds(monkeypatch):
+    weighed = []
+    monkeypatch.setattr(fold_maps, "harm_of", lambda plan, *rest: weighed.append(plan.start) or harm_of(plan, *rest))
+
+    def recipe(g):
+        parts = fitted(g, g.input("batch", 16), X * SIZES), g.bn(g.dense(g.input("batch", 16), 16, 16), 16)
+        return g.dense(g.Concat(*parts, axis=1), 32, 16)
+
+    report = bnfold.inspect(build(recipe))
+    assert [kept.name for kept in report.kept] == ["bn"]
+    assert [node.name == "bn" for node, _ in groupby(weighed)] == [True, False]
 
 
 def test_require_all_makes_a_harmful_fold_and_says_so():

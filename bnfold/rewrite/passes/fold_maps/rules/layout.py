@@ -1,7 +1,7 @@
 """Operators that only move numbers around."""
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -57,16 +57,16 @@ def depth_to_space(site: Site, step: Affine) -> Affine:
     channels = np.arange(length // block if to_space else length)
     source = np.tile(channels, block) if interleaved else channels.repeat(block)
     if not to_space:
-        return step.take(source, -3, 4)
-    moved = step.take(channels if interleaved else channels * block, -3, 4)
-    if not moved.take(source, -3, 4).undoing(step).is_identity:
+        return step.take(source, -3)
+    moved = step.take(channels if interleaved else channels * block, -3)
+    if not moved.take(source, -3).undoing(step).is_identity:
         raise Blocked("spreads different channels over one image")
     return moved
 
 
-def _positions(lengths: tuple[int, ...]) -> list[Array]:
-    """Where each part lies on the axis that they share."""
-    return np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+def _divided(step: Affine, bounds: Sequence[int], axis: int) -> Maps:
+    """The map for each part of an axis that is not empty."""
+    return {i: step.take(slice(*ends), axis) for i, ends in enumerate(pairwise(bounds)) if ends[0] < ends[1]}
 
 
 @rule("Concat")
@@ -81,11 +81,9 @@ def concat(site: Site, maps: Maps) -> Moves:
     if not (bounds := analysis.concat_bounds(node)):
         raise Blocked("joins parts of open size", Cause.OPEN)
     if site.forward:
-        return Moves(
-            outputs={0: joined({range(*bounds[i : i + 2]): m for i, m in maps.items()}, bounds[-1], axis, site.rank)}
-        )
-    parts = (np.arange(*pair) for pair in pairwise(bounds))
-    return Moves(inputs={i: first.take(part, axis, site.rank) for i, part in enumerate(parts) if part.size})
+        placed = [(slice(*bounds[index : index + 2]), step) for index, step in maps.items()]
+        return Moves(outputs={0: joined(placed, bounds[-1], axis, site.rank)})
+    return Moves(inputs=_divided(first, bounds, axis))
 
 
 def _select(site: Site, step: Affine, axis: int, pick: Callable[[Array], Array]) -> Affine:
@@ -97,9 +95,7 @@ def _select(site: Site, step: Affine, axis: int, pick: Callable[[Array], Array])
     indices = pick(np.arange(length))
     if not indices.size or (not site.forward and len(set(indices.tolist())) < indices.size):
         raise Blocked("selects a channel twice, or none")
-    return (
-        step.take(indices, axis, site.rank) if site.forward else joined({tuple(indices): step}, length, axis, site.rank)
-    )
+    return step.take(indices, axis) if site.forward else joined([(indices, step)], length, axis, site.rank)
 
 
 @rule("Split")
@@ -110,10 +106,10 @@ def split(site: Site, maps: Maps) -> Moves:
         return Moves(outputs=dict.fromkeys(range(len(outputs)), step))
     if not (lengths := fixed(site.shape(value)[axis] for value in outputs)):
         raise Blocked("splits into parts of open size", Cause.OPEN)
-    parts = _positions(lengths)
+    bounds = list(accumulate(lengths, initial=0))
     if site.forward:
-        return Moves(outputs={i: step.take(part, axis, site.rank) for i, part in enumerate(parts) if part.size})
-    return Moves(inputs={0: joined({tuple(parts[index]): step}, sum(lengths), axis, site.rank)})
+        return Moves(outputs=_divided(step, bounds, axis))
+    return Moves(inputs={0: joined([(slice(*bounds[index : index + 2]), step)], bounds[-1], axis, site.rank)})
 
 
 @unary("Slice")
