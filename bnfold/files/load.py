@@ -38,6 +38,9 @@ class ModelFile:
     def data(self) -> bytes | memoryview:
         return _read(self.source) if isinstance(self.source, Path) else self.source
 
+    def __bytes__(self) -> bytes:
+        return self.source.read_bytes() if isinstance(self.source, Path) else bytes(self.source)
+
     @property
     def folder(self) -> Path | None:
         """Where the locations of external tensors start from."""

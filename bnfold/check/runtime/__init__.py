@@ -1,5 +1,6 @@
 """onnxruntime sessions, set up the same way for every command."""
 
+import _thread
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -37,7 +38,7 @@ class Runtime:
     def open(self, file: ModelFile) -> "Session":
         options = self._options(file)
         try:
-            return Session(file.name, self._start(bytes(file.data), options))
+            return Session(file.name, self._start(bytes(file), options))
         except BnfoldError:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
@@ -87,8 +88,7 @@ class Session:
         options = RunOptions()
         options.log_severity_level = _SILENT
         watchdog = Timer(limits.RUN_SECONDS, setattr, (options, "terminate", True))
-        watchdog.daemon = True
-        watchdog.start()
+        _thread.start_new_thread(watchdog.run, ())  # `start` would wait for a core, longer than a small model runs
         try:
             return dict(zip(names, self.native.run(names, feeds, options), strict=True))
         except Exception as error:
