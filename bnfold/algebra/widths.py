@@ -23,11 +23,11 @@ def classes(count: int, ties: Iterable[tuple[Array, Array]]) -> Array:
     """For each of `count` channels, the lowest of all that it is tied to, directly or not."""
     lowest = np.arange(count)
     first, second = np.concatenate([np.zeros((2, 0), int), *map(np.stack, ties)], axis=1)
-    while (lowest[first] != lowest[second]).any():
-        pairs = np.sort([lowest[first], lowest[second]], axis=0)
-        np.minimum.at(lowest, pairs[1], pairs[0])
+    while (first != second).any():
+        np.minimum.at(lowest, np.maximum(first, second), np.minimum(first, second))
         while (lowest != (further := lowest[lowest])).any():
             lowest = further
+        first, second = lowest[first], lowest[second]
     return lowest
 
 
