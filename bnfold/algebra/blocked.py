@@ -12,7 +12,7 @@ class Cause(Enum):
         "remove outputs that you do not need, or normalise outside the model",
     )
     NO_GAIN = "it would gain nothing", "nothing is lost; for a target without BatchNorm, pass --as-conv"
-    LARGER = "the file would grow", "store each layer's own weights as floats"
+    LARGER = "the file would grow", "pass --expand-weights, or give each layer weights of its own"
     UNKNOWN = "bnfold does not know an operator", "export with standard operators, at an opset from 7 to 28"
     OPEN = "a size is not known", "export with fixed sizes"
     VARIABLE = "parameters are not constant", "store them as initializers that are not listed as inputs"

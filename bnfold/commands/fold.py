@@ -42,6 +42,7 @@ def fold(
     opset: int | None = None,
     float_only: bool = False,
     as_conv: bool = False,
+    expand_weights: bool = False,
     require_all: bool = False,
     input_mean: PerChannel = None,
     input_std: PerChannel = None,
@@ -66,6 +67,7 @@ def fold(
         opset=opset,
         float_only=float_only,
         as_conv=as_conv,
+        expand_weights=expand_weights,
         require_all=require_all,
     )
     checking = Checking(tolerance, input_shapes, inputs, seed, runtime := Runtime(tuple(custom_ops)))
@@ -104,6 +106,7 @@ def inspect(
     opset: int | None = None,
     float_only: bool = False,
     as_conv: bool = False,
+    expand_weights: bool = False,
     require_all: bool = False,
     input_mean: PerChannel = None,
     input_std: PerChannel = None,
@@ -119,6 +122,7 @@ def inspect(
         opset=opset,
         float_only=float_only,
         as_conv=as_conv,
+        expand_weights=expand_weights,
         require_all=require_all,
     )
 

@@ -13,6 +13,7 @@ class Options:
     float_only: bool = False
     require_all: bool = False  # also makes the folds that `float_only` allows, where no safe one exists
     as_conv: bool = False
+    expand_weights: bool = False
     opset: int | None = None
     keep: tuple[str, ...] = ()
 

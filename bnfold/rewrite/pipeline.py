@@ -12,6 +12,7 @@ from bnfold.rewrite.passes.shrink.channels import RemoveChannels
 from bnfold.rewrite.passes.shrink.constant_filters import SkipConstantFilters
 from bnfold.rewrite.passes.shrink.order import EnlargeLast, PoolFirst
 from bnfold.rewrite.passes.tidy import SHARING, TIDYING
+from bnfold.rewrite.passes.tidy.constants import FoldConstants
 from bnfold.rewrite.passes.tidy.layout import CancelLayout
 
 
@@ -19,6 +20,7 @@ def stages(options: Options) -> list[list[type[Pass]]]:
     """The passes of a stage take turns until none finds anything to do. Then the next stage begins."""
     folding: dict[type[Pass], bool] = {
         **dict.fromkeys(TIDYING, options.tidy),
+        FoldConstants: options.tidy or options.expand_weights,
         # Merging sees through maps, while a fold might move one into a tensor that the branches share.
         MergeBranches: options.merge,
         ReorderChannels: True,

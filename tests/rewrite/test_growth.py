@@ -44,6 +44,26 @@ def test_narrow_weights_take_a_batchnorm_into_their_scale(recipe):
     assert not report.kept and report.after.bytes <= report.before.bytes
 
 
+@pytest.mark.parametrize("options", [{}, {"tidy": False}, {"adjacent_only": True}], ids=str)
+@pytest.mark.parametrize("weights", [int8, float16])
+def test_narrow_weights_are_expanded_on_request(weights, options):
+    report = folded(lambda g: norm(g, g.Conv(image(g), weights(g))), expand_weights=True, **options)
+    assert left(report) == "Conv" and report.after.bytes > 4 * WIDTH * WIDTH * 9
+
+
+def test_expanded_weights_merge_like_any_others():
+    assert operators(folded(NARROW["branches"]).model)["Conv"] == 2
+    assert left(folded(NARROW["branches"], expand_weights=True)) == "Conv"
+
+
+def test_quantised_weights_are_not_expanded():
+    def recipe(g):
+        integers = g.const(g.rng.integers(-127, 128, (WIDTH, WIDTH, 1, 1)), np.int8)
+        return g.Conv(image(g), g.DequantizeLinear(integers, 0.01))
+
+    assert left(folded(recipe, expand_weights=True)) == "Conv DequantizeLinear"
+
+
 def twice(after):
     def recipe(g):
         x, weights = image(g), g.const(g.normal(WIDTH, WIDTH, 1, 1))

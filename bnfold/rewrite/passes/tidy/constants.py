@@ -1,4 +1,4 @@
-"""Stores what a graph computes from constants, as far as that leaves the file no larger than it was."""
+"""Stores what a graph computes from constants, as far as that leaves the file no larger, unless it may grow."""
 
 import math
 from functools import cached_property
@@ -25,7 +25,9 @@ class FoldConstants(Tidying):
     _spent = 0.0  # bytes by which this sweep has let the file grow
 
     def plan(self, node: ir.Node) -> Edit | None:
-        if not (results := self._results.get(node)) or not all(map(self._fits, results)):
+        if not (results := self._results.get(node)):
+            return None
+        if not (self.options.expand_weights or all(map(self._fits, results))):
             return None
         readers = [reader for value in results for reader in value.consumers()]
         return Edit(replacements={value: self._tensor(value) for value in results}, destinations=readers)
@@ -61,7 +63,7 @@ class FoldConstants(Tidying):
         results: dict[ir.Node, list[ir.Value]] = {}
         for node, packed in reversed(self._packed.items()):
             needed = [value for value in node.outputs if self._outlasts(value, results)]
-            if sum(map(self._bytes, needed)) <= packed:
+            if self.options.expand_weights or sum(map(self._bytes, needed)) <= packed:
                 results[node] = needed
         return results
 
