@@ -77,9 +77,8 @@ class _Attempt:
         if draft:
             file = draft.write(document.model, document.extras, external=bool(document.file.data_files))
             return self.report(log, file.size), file
-        proto = in_memory(document.model, document.extras)
-        file = ModelFile("the folded model", proto.SerializeToString())
-        return replace(self.report(log, file.size), model=proto), file
+        file = ModelFile("the folded model", in_memory(document.model, document.extras))
+        return replace(self.report(log, file.size), model=file.proto()), file
 
     def report(self, log: Log, size: int) -> FoldReport:
         nodes = (self._nodes_before, _count_nodes(self.document.model))
@@ -151,7 +150,7 @@ def _prepare_with_baseline(attempt: _Attempt, checking: Checking) -> tuple[Basel
     attempt.prepare()
     if not opset < _OLDEST_OPSET <= attempt.analysis.opset or checking.runtime.loads(document.file):
         return baseline, ()
-    file = ModelFile(document.file.name, in_memory(document.model, document.extras).SerializeToString())
+    file = ModelFile(document.file.name, in_memory(document.model, document.extras))
     note = f"onnxruntime cannot load opset {opset}, so the rewrites are verified, but the change of opset is not"
     return Baseline(replace(document, file=file), attempt.analysis, checking), (note,)
 

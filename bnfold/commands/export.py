@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import onnx
 from torch import nn
 
 from bnfold.check.user_inputs import ShapesLike, parse_shapes
@@ -18,7 +17,7 @@ from bnfold.commands.preprocessing import preprocessed
 from bnfold.errors import BadInput, BnfoldError, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.encode import in_memory
-from bnfold.files.load import load
+from bnfold.files.load import ModelFile, load
 from bnfold.files.save import drafting
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
 from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
@@ -114,7 +113,7 @@ def export(
                 raise
             report = replace(report, bytes=result.file.size, verification=result.verification)
             if target is None:
-                return replace(report, model=in_memory(result.model, onnx.ModelProto()))
+                return replace(report, model=ModelFile("the model", in_memory(result.model)).proto())
             return replace(report, output=target, notes=report.notes + draft.publish())
 
 

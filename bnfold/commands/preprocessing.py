@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx
 
 from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput
@@ -49,7 +48,7 @@ def preprocessed(document: Document, mean: PerChannel, std: PerChannel, reverse:
     steps = Preprocessing.of(document.model, means, stds, reverse)
     if not (nodes := steps.nodes(document.model)):
         return Preprocessed(document)
-    proto = onnx.ModelProto.FromString(document.file.data)  # type: ignore[arg-type]
+    proto = document.file.proto()
     for node in (node for graph in graphs_of(proto.graph) for node in graph.node):
         node.input[:] = [nodes[-1].output[0] if name == steps.input else name for name in node.input]
     for index, node in enumerate(nodes):

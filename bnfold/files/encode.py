@@ -28,11 +28,15 @@ def fits_in_one_file(model: ir.Model) -> bool:
     return weight_bytes(model) <= limits.PROTOBUF_BYTES * 63 / 64  # the rest is room for the nodes
 
 
-def in_memory(model: ir.Model, extras: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with all its weights inside."""
+def in_memory(model: ir.Model, extras: onnx.ModelProto | None = None) -> memoryview:
+    """The bytes of a file with all the model's weights inside."""
     if not fits_in_one_file(model):
         raise BadInput("the model is over 2 GiB, so it cannot be returned in memory: give an output path")
-    return _to_proto(ir.external_data.load_to_model(model), extras)
+    pieces = in_pieces(ir.external_data.load_to_model(model), extras)
+    buffer, end = np.empty(length(pieces), np.uint8).data, 0  # in huge pages, unlike bytes
+    for data in map(raw_data, pieces):
+        buffer[end : (end := end + len(data))] = data
+    return buffer
 
 
 def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path | None = None) -> list[Piece]:
@@ -62,11 +66,13 @@ def length(pieces: list[Piece]) -> int:
     return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
-def raw_data(tensor: ir.TensorProtocol) -> bytes | memoryview:
-    if isinstance(tensor, ir.Tensor | ir.LazyTensor) and tensor.dtype in PRECISION_OF:  # an array, so no need to copy
-        return np.ascontiguousarray(array := tensor.numpy(), array.dtype.newbyteorder("<")).data
-    if len(data := tensor.tobytes()) != tensor.nbytes:
-        raise BadInput(f"the data of tensor '{tensor.name}' does not match its type and shape")
+def raw_data(piece: Piece) -> bytes | memoryview:
+    if isinstance(piece, bytes):
+        return piece
+    if isinstance(piece, ir.Tensor | ir.LazyTensor) and piece.dtype in PRECISION_OF:  # an array, so no need to copy
+        return np.ascontiguousarray(array := piece.numpy(), array.dtype.newbyteorder("<")).ravel().view(np.uint8).data
+    if len(data := piece.tobytes()) != piece.nbytes:
+        raise BadInput(f"the data of tensor '{piece.name}' does not match its type and shape")
     return data
 
 

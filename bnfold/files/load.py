@@ -38,6 +38,9 @@ class ModelFile:
     def data(self) -> bytes | memoryview:
         return _read(self.source) if isinstance(self.source, Path) else self.source
 
+    def proto(self) -> onnx.ModelProto:
+        return onnx.ModelProto.FromString(self.data)  # type: ignore[arg-type]
+
     def __bytes__(self) -> bytes:
         return self.source.read_bytes() if isinstance(self.source, Path) else bytes(self.source)
 

@@ -41,7 +41,7 @@ class Draft:
         self._data = None if fits_in_one_file(model) and not external else self._write_data(model)
         pieces = in_pieces(model, extras, self._data and Path(self._data.name))
         with self._model.open("wb") as file:
-            file.writelines(piece if isinstance(piece, bytes) else raw_data(piece) for piece in pieces)
+            file.writelines(map(raw_data, pieces))
         return ModelFile(str(self.target), self._model, frozenset([self._data] if self._data else []))
 
     def publish(self) -> tuple[str, ...]:
