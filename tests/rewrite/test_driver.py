@@ -10,8 +10,8 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.history import RewriteId
 from bnfold.rewrite.optimise import optimise
 from bnfold.rewrite.options import Options
-from bnfold.rewrite.passes.fold_maps import BUDGETS, FoldMaps
-from bnfold.rewrite.passes.fold_maps.plan import Plan
+from bnfold.rewrite.passes.fold_maps import FoldMaps
+from bnfold.rewrite.passes.fold_maps.plan import BUDGETS, Plan
 
 
 def optimised(recipe, excluded=()):

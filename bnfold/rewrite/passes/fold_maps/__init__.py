@@ -15,11 +15,8 @@ from bnfold.rewrite.edit import Edit, Pass
 from bnfold.rewrite.passes.fold_maps import idioms
 from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
 from bnfold.rewrite.passes.fold_maps.placements import equalising, placements
-from bnfold.rewrite.passes.fold_maps.plan import Plan, Sweep
+from bnfold.rewrite.passes.fold_maps.plan import BUDGETS, TOO_LONG, Plan, Sweep
 from bnfold.rewrite.passes.fold_maps.quantising import Harm, harm_of
-
-BUDGETS = (3, 12, 48, 256)  # of nodes: plans advance side by side, so that a short one wins over a long one
-_TOO_LONG = Blocked(f"more than {BUDGETS[-1]} nodes would be involved", Cause.NO_GAIN)
 
 Results = dict[Plan, Harm | Blocked]  # how each plan has ended
 
@@ -79,7 +76,7 @@ class FoldMaps(Pass):
             unfinished = []
             for plan in plans:
                 results[plan] = result = self._advance(plan, budget)
-                if result is _TOO_LONG:
+                if result is TOO_LONG:
                     unfinished.append(plan)
                 elif isinstance(result, Harm) and result.is_slight:
                     return
@@ -88,11 +85,8 @@ class FoldMaps(Pass):
             plans = unfinished
 
     def _advance(self, plan: Plan, budget: int) -> Harm | Blocked:
-        try:
-            if not plan.advance(budget):
-                return _TOO_LONG
-        except Blocked as blocked:
-            return blocked
+        if obstacle := plan.advance(budget):
+            return obstacle
         return Harm() if self.options.float_only else harm_of(plan, self.model, self._layers)
 
     def _refusal(self, node: ir.Node, results: Results) -> Refusal:

@@ -25,6 +25,9 @@ from bnfold.rewrite.passes.fold_maps.bounds import check_undo, gain_without
 from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
 from bnfold.rewrite.passes.fold_maps.rules import RULES, Maps, Moves, Site
 
+BUDGETS = (3, 12, 48, 256)  # of nodes: plans advance side by side, so that a short one wins over a long one
+TOO_LONG = Blocked(f"more than {BUDGETS[-1]} nodes would be involved", Cause.NO_GAIN)
+
 _FIRST, _TRAVELLING, _ARRIVING, _LAST = range(4)
 _MOST_RETURNS = 4
 _JOINS = SUMS | {"Mul", "Concat"}
@@ -60,8 +63,11 @@ class Plan:
         self._queue: list[tuple[int, float, int, ir.Node, int | None]] = []
         self._serial = count()
 
-    def advance(self, budget: int) -> bool:
-        """Move maps until none is left, or until `budget` nodes have been visited."""
+    def advance(self, budget: int) -> Blocked | None:
+        """Move maps until none is left. Returns the obstacle, or TOO_LONG once `budget` nodes have been visited.
+
+        It is not raised, as its traceback would keep the plan and all its arrays alive.
+        """
         try:
             if not self.visited:
                 self._begin()
@@ -76,10 +82,8 @@ class Plan:
                     self.at = node
                     self._absorbers.finish(node)
         except Blocked as blocked:
-            raise self._located(blocked) from None
-        if obstacle := self._doubt if is_done else self._dead_end():
-            raise obstacle
-        return is_done
+            return self._located(blocked)
+        return self._doubt if is_done else self._dead_end() or TOO_LONG
 
     def _dead_end(self) -> Blocked | None:
         return self._sweep.dead_ends.after(self.visited, is_doubted=self._doubt is not None)
