@@ -2,12 +2,14 @@
 
 from bnfold.rewrite.passes.tidy.activations import FuseHardGates, LeakUniformly
 from bnfold.rewrite.passes.tidy.constants import FoldConstants
-from bnfold.rewrite.passes.tidy.copies import JoinConcats, JoinSlices
+from bnfold.rewrite.passes.tidy.copies import JoinConcats, JoinSlices, SliceParts
 from bnfold.rewrite.passes.tidy.duplicates import ComputeOnce, ShareWeights
 from bnfold.rewrite.passes.tidy.idle import DropDead, DropIdle, DropNeutral, TakeBranch
 from bnfold.rewrite.passes.tidy.layout import CancelLayout, FixTargets
 from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
+from bnfold.rewrite.passes.tidy.scatters import ConcatenateScatter
 from bnfold.rewrite.passes.tidy.transposes import CancelAcross
+from bnfold.rewrite.passes.tidy.unbinding import UnbindFirst
 
 TIDYING = (
     TakeBranch,
@@ -18,6 +20,9 @@ TIDYING = (
     FixTargets,
     CancelLayout,
     CancelAcross,
+    UnbindFirst,
+    ConcatenateScatter,
+    SliceParts,
     JoinSlices,
     JoinConcats,
     AbsorbPadding,

@@ -1,39 +1,25 @@
-"""Slices of slices, and concatenations of concatenations, which copy their numbers twice."""
+"""Slices and concatenations in a row, which copy their numbers twice."""
+
+from bisect import bisect_right
 
 import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.dims import Dim
 from bnfold.graph.nodes import attribute, op, operand, required, sole_reader
 from bnfold.graph.ops.slices import Cut, cuts
 from bnfold.rewrite.edit import Edit, New
 from bnfold.rewrite.passes.tidy.base import Tidying
 
+_MOST_PARTS = 4  # more would take longer to copy than one run does
+_DEEPEST = 16  # or time would be quadratic in a tensor that grows step by step
 
-class JoinSlices(Tidying):
-    """A Slice goes into its readers, if they are all Slices along other axes."""
 
-    name = "joining"
+class _OnSlices(Tidying):
     op_types = frozenset({"Slice"})
 
-    def plan(self, node: ir.Node) -> Edit | None:
-        result = node.outputs[0]
-        if result.is_graph_output() or not result.uses() or any(op(n) != "Slice" or i for n, i in result.uses()):
-            return None
-        edit, own = Edit(), self._cuts(node)
-        for reader in result.consumers():
-            if not own.keys().isdisjoint(theirs := self._cuts(reader)):
-                return None
-            starts, ends, steps = np.array([*own.values(), *theirs.values()], np.int64).T.copy()
-            bounds = {"starts": starts, "ends": ends, "axes": np.array([*own, *theirs], np.int64)}
-            edit.inputs[reader, 0] = required(node)
-            if len(reader.inputs) == 1:  # before opset 10
-                edit.attributes[reader] = {name: numbers.tolist() for name, numbers in bounds.items()}
-            else:
-                edit.inputs |= {(reader, i): numbers for i, numbers in enumerate([*bounds.values(), steps], start=1)}
-        return edit
-
-    def _cuts(self, node: ir.Node) -> dict[int, Cut]:
+    def cuts_of(self, node: ir.Node) -> dict[int, Cut]:
         self.model.check_editable(node)
         rank = len(self.analysis.shape(required(node)) or ())
         if not rank or not all(self.analysis.is_constant(value) for value in node.inputs[1:] if value):
@@ -42,6 +28,75 @@ class JoinSlices(Tidying):
         if not found:
             raise Blocked("names no axis")
         return {axis % rank: cut for axis, cut in found.items()}
+
+    def forward_run(self, cut: Cut, length: Dim) -> range:
+        """The positions that a cut takes, if they are known and rise."""
+        if not isinstance(length, int) or not isinstance(cut.step, int) or cut.step < 1:
+            raise Blocked("goes backward, or along an axis of open size")
+        return cut.of(range(length))
+
+    def recut(self, edit: Edit, node: ir.Node, source: ir.Value, new: dict[int, Cut]) -> None:
+        """Let a Slice take something else, from another tensor."""
+        starts, ends, steps = np.array([*new.values()], np.int64).T.copy()
+        bounds = {"starts": starts, "ends": ends, "axes": np.array([*new], np.int64)}
+        edit.inputs[node, 0] = source
+        if len(node.inputs) == 1:  # before opset 10
+            edit.attributes[node] = {name: numbers.tolist() for name, numbers in bounds.items()}
+        else:
+            edit.inputs |= {(node, i): numbers for i, numbers in enumerate([*bounds.values(), steps], start=1)}
+
+
+class JoinSlices(_OnSlices):
+    """A Slice goes into its readers, if they are all Slices."""
+
+    name = "joining"
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        result = node.outputs[0]
+        if result.is_graph_output() or not result.uses() or any(op(n) != "Slice" or i for n, i in result.uses()):
+            return None
+        edit, own, shape = Edit(), self.cuts_of(node), self.analysis.shape(required(node)) or ()
+        for reader in result.consumers():
+            joined = own | (theirs := self.cuts_of(reader))
+            for axis in own.keys() & theirs.keys():
+                first = self.forward_run(own[axis], shape[axis])
+                second = self.forward_run(theirs[axis], len(first))
+                if not (taken := first[second.start : second.stop : second.step]):
+                    return None
+                joined[axis] = Cut(taken[0], taken[-1] + 1, taken.step if taken[1:] else 1)
+            self.recut(edit, reader, required(node), joined)
+        return edit
+
+
+class SliceParts(_OnSlices):
+    """A Slice of a Concat reads the parts themselves, if it stays within one, or takes a few whole ones."""
+
+    name = "taking the parts for"
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        source, own = required(node), None
+        for _ in range(_DEEPEST):
+            if not ((concat := self.earlier(source, "Concat")) and (bounds := self.analysis.concat_bounds(concat))):
+                break
+            own = own or self.cuts_of(node)
+            axis = attribute(concat, "axis") % len(self.analysis.shape(required(node)) or ())
+            if axis not in own or not (run := self.forward_run(own[axis], bounds[-1])):
+                break
+            first, last = (bisect_right(bounds, position) - 1 for position in (run[0], run[-1]))
+            if len(own) == 1 and run == range(bounds[first], bounds[last + 1]) and last - first < _MOST_PARTS:
+                parts = [required(concat, index) for index in range(first, last + 1)]
+                whole = New("Concat", parts, {"axis": axis}, like=node) if parts[1:] else parts[0]
+                return Edit(replacements={node.outputs[0]: whole})
+            if first != last:
+                break
+            source = required(concat, first)
+            own[axis] = Cut(run[0] - bounds[first], run[-1] + 1 - bounds[first], run.step)
+        else:
+            raise Blocked(f"lies behind {_DEEPEST} Concats or more")
+        if not own or source is node.inputs[0]:
+            return None
+        self.recut(edit := Edit(), node, source, own)
+        return edit
 
 
 class JoinConcats(Tidying):

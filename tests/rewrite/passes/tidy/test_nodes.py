@@ -67,7 +67,7 @@ CASES = {
     "through a narrower type": ("Cast Cast Tanh", lambda g: cast_through(g, TensorProto.INT32)),
     "reshapes in a row": ("Reshape", lambda g: g.Unsqueeze(g.Flatten(g.image()), [1])),
     "slices along other axes": ("Concat Slice Slice Slice Slice", focus),
-    "slices along one axis": ("Slice Slice", lambda g: g.Slice(g.Slice(g.image(), [1], [5], [3]), [1], [3], [-1])),
+    "slices along one axis": ("Slice", lambda g: g.Slice(g.Slice(g.image(), [1], [5], [3]), [1], [3], [-1])),
     "concats along one axis": ("Concat", concats),
     "concats along other axes": (
         "Concat Concat",
