@@ -13,7 +13,6 @@ from bnfold.rewrite.edit import Edit, New
 from bnfold.rewrite.passes.tidy.base import Tidying
 
 _MOST_PARTS = 4  # more would take longer to copy than one run does
-_DEEPEST = 16  # or time would be quadratic in a tensor that grows step by step
 
 
 class _OnSlices(Tidying):
@@ -75,9 +74,8 @@ class SliceParts(_OnSlices):
 
     def plan(self, node: ir.Node) -> Edit | None:
         source, own = required(node), None
-        for _ in range(_DEEPEST):
-            if not ((concat := self.earlier(source, "Concat")) and (bounds := self.analysis.concat_bounds(concat))):
-                break
+        # Nested Concats are passed at once, as each level would take another sweep over the graph.
+        while (concat := self.earlier(source, "Concat")) and (bounds := self.analysis.concat_bounds(concat)):
             own = own or self.cuts_of(node)
             axis = attribute(concat, "axis") % len(self.analysis.shape(required(node)) or ())
             if axis not in own or not (run := self.forward_run(own[axis], bounds[-1])):
@@ -91,8 +89,6 @@ class SliceParts(_OnSlices):
                 break
             source = required(concat, first)
             own[axis] = Cut(run[0] - bounds[first], run[-1] + 1 - bounds[first], run.step)
-        else:
-            raise Blocked(f"lies behind {_DEEPEST} Concats or more")
         if not own or source is node.inputs[0]:
             return None
         self.recut(edit := Edit(), node, source, own)
