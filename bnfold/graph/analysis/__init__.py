@@ -21,9 +21,11 @@ _UNKNOWN = Info()
 
 
 class Analysis:
-    """One pass in graph order. `assumed` gives other shapes to some of the model's inputs."""
+    """One pass in graph order. `assumed` gives other shapes to some inputs, and `taken` a branch to some Ifs."""
 
-    def __init__(self, model: ir.Model, assumed: Mapping[ir.Value, Shape] = {}) -> None:
+    def __init__(
+        self, model: ir.Model, assumed: Mapping[ir.Value, Shape] = {}, taken: Mapping[ir.Node, ir.Graph] = {}
+    ) -> None:
         imports = [root.opset_imports for root in roots(model)]
         self.opset = next((i[domain] for i in imports for domain in ("", "ai.onnx") if domain in i), 0)
         self.invalid: dict[ir.Node, str] = {}
@@ -31,7 +33,7 @@ class Analysis:
         self._info: dict[ir.Value, Info] = {}
         self._constants = Constants(self.opset, self._info)
         self._concat_bounds: dict[ir.Node, tuple[int, ...] | None] = {}
-        self._main, self._assumed, self._bytes_met = model.graph, assumed, 0.0
+        self._main, self._assumed, self._taken, self._bytes_met = model.graph, assumed, taken, 0.0
         for root in roots(model):
             self._learn_graph(root)
         self.bytes_at_first = self._bytes_met  # of the stored tensors
@@ -59,7 +61,7 @@ class Analysis:
     def branch_taken(self, node: ir.Node) -> ir.Graph | None:
         """The subgraph that an If always runs, if its condition is constant."""
         if (condition := self.constant(operand(node, 0))) is None or condition.size != 1:
-            return None
+            return self._taken.get(node)
         body = attribute(node, "then_branch" if condition.item() else "else_branch")
         return body if isinstance(body, ir.Graph) and len(body.outputs) == len(node.outputs) else None
 

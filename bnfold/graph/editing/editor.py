@@ -108,10 +108,14 @@ class Editor:
             new.metadata_props.update(old.metadata_props)
         if new.producer() in self._stale:
             self.analysis.inherit(new, old)
-        elif self.analysis.is_constant(new) and not self.analysis.is_constant(old):
+        elif self._is_better_known(new, old):
             self._stale.update(dict.fromkeys(old.consumers()))
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self._unread.append(old)
+
+    def _is_better_known(self, new: ir.Value, old: ir.Value) -> bool:
+        gains_rank = self.analysis.shape(old) is None and self.analysis.shape(new) is not None
+        return gains_rank or (self.analysis.is_constant(new) and not self.analysis.is_constant(old))
 
     def inline(self, node: ir.Node, body: ir.Graph) -> None:
         """Move all that a subgraph holds to just before its node, under names that are free there."""

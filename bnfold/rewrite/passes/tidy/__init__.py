@@ -1,10 +1,11 @@
 """Removing what exporters and other rewrites leave behind."""
 
 from bnfold.rewrite.passes.tidy.activations import FuseHardGates, LeakUniformly
+from bnfold.rewrite.passes.tidy.branches import DropFailingBranch, TakeBranch
 from bnfold.rewrite.passes.tidy.constants import FoldConstants
 from bnfold.rewrite.passes.tidy.copies import JoinConcats, JoinSlices, SliceParts
 from bnfold.rewrite.passes.tidy.duplicates import ComputeOnce, ShareWeights
-from bnfold.rewrite.passes.tidy.idle import DropDead, DropIdle, DropNeutral, TakeBranch
+from bnfold.rewrite.passes.tidy.idle import DropDead, DropIdle, DropNeutral
 from bnfold.rewrite.passes.tidy.layout import CancelLayout, FixTargets
 from bnfold.rewrite.passes.tidy.padding import AbsorbPadding
 from bnfold.rewrite.passes.tidy.scatters import ConcatenateScatter
@@ -14,6 +15,7 @@ from bnfold.rewrite.passes.tidy.unbinding import UnbindFirst
 TIDYING = (
     TakeBranch,
     DropDead,
+    DropFailingBranch,
     DropIdle,
     DropNeutral,
     FoldConstants,

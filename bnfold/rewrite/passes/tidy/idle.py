@@ -1,11 +1,9 @@
-"""Nodes that hand on their input as it is, those whose results nothing needs, and branches never taken."""
-
-from functools import cached_property
+"""Nodes that hand on their input as it is, and those whose results nothing needs."""
 
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.graph.nodes import RESHAPES, attribute, has_other_results, is_needed, op, operand, required, subgraphs, walk
+from bnfold.graph.nodes import RESHAPES, attribute, has_other_results, is_needed, op, operand, required
 from bnfold.graph.ops.pad import padding_of
 from bnfold.graph.ops.resize import is_shifted, scales_of
 from bnfold.rewrite.edit import Edit
@@ -86,20 +84,3 @@ class DropDead(Tidying):
     def plan(self, node: ir.Node) -> Edit | None:
         is_dead = not any(map(is_needed, node.outputs)) and not self.holds_kept(node)
         return Edit(unread=node.outputs[:1]) if is_dead and node.outputs else None
-
-
-class TakeBranch(Tidying):
-    name = "taking the only branch of"
-    op_types = frozenset({"If"})
-
-    @cached_property
-    def _never_run(self) -> set[ir.Node]:
-        """These go with their branch. No sample could check a rewrite of them."""
-        choices = self.model.origins.present(self.op_types)
-        taken = {node: body for node in choices if (body := self.analysis.branch_taken(node)) is not None}
-        return {each for node in taken for body in subgraphs(node) if body is not taken[node] for each in walk(body)}
-
-    def plan(self, node: ir.Node) -> Edit | None:
-        if (body := self.analysis.branch_taken(node)) is None or self.holds_kept(node) or node in self._never_run:
-            return None
-        return Edit(inlined={node: body}, replacements=dict(zip(node.outputs, body.outputs, strict=True)))

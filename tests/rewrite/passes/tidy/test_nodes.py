@@ -129,6 +129,49 @@ def test_a_branch_that_is_never_taken_needs_no_check():
     assert (left(report), report.notes) == ("Tanh", ())
 
 
+def squeezed(g, x):
+    """As PyTorch exports `x.squeeze(-1)` where that size is open."""
+    bodies = {"then_branch": g.body(lambda: g.Squeeze(x, [-1])), "else_branch": g.body(lambda: g.Identity(x))}
+    return g.If(g.Equal(g.Shape(x, start=-1), [1]), **bodies)
+
+
+def recurrent(g, x):
+    return g.RNN(x, g.normal(1, 4, 6), g.normal(1, 4, 4), hidden_size=4)
+
+
+def batched_if_need_be(g, x):
+    bodies = {"then_branch": g.body(lambda: g.Unsqueeze(x, [0])), "else_branch": g.body(lambda: g.Identity(x))}
+    return g.If(g.Equal(g.Size(g.Shape(x)), g.const(2, np.int64)), **bodies)
+
+
+def only_for_one_size(g, x):
+    bodies = {"then_branch": g.body(lambda: recurrent(g, g.Unsqueeze(x, [0]))), "else_branch": g.body(lambda: g.Neg(x))}
+    return g.If(g.Equal(g.Shape("x0", start=-1), [1]), **bodies)
+
+
+@pytest.mark.parametrize(
+    ("rest", "ifs", "sizes"),
+    [
+        (lambda g, x: recurrent(g, g.Unsqueeze(x, [0])), 0, [1]),
+        (
+            lambda g, x: batched_if_need_be(g, g.Mul(x, g.ReduceMax(recurrent(g, g.Unsqueeze(x, [0])), keepdims=0))),
+            0,
+            [1],
+        ),
+        (recurrent, 0, [6]),
+        (lambda g, x: recurrent(g, batched_if_need_be(g, x)), 2, [1, 6]),
+        (only_for_one_size, 2, [1, 6]),
+        (lambda g, x: g.Tanh(x), 1, [1, 6]),
+    ],
+    ids=["the first", "and a later test of the rank", "the second", "either will do", "in a branch", "no layer"],
+)
+def test_a_branch_goes_if_a_recurrent_layer_would_fail_after_it(rest, ifs, sizes):
+    model = build(lambda g: g.info(rest(g, squeezed(g, g.input(2, 6, "length")))))
+    result = bnfold.fold(model, verify=False).model
+    assert operators(result)["If"] == ifs
+    assert all(error(model, result, size) == 0 for size in sizes)
+
+
 def untidy(g):
     g.Relu(x := g.image(), name="dead")
     return g.Add(g.Identity(x, name="idle"), g.Neg(g.Exp(1.0, name="constant")))
