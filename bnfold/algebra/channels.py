@@ -42,13 +42,13 @@ def has_faint_channels(layer: Linear) -> bool:
         return _has_faint_channels[layer]
     weights, factor = layer.weights.read(), layer.factor()
 
-    def peaks(axis: int) -> Array:
-        """Over a few channels along one axis, and all the taps. numpy reduces fastest along the first axes."""
-        few, order = (*[slice(None)] * axis, slice(_SAMPLE)), (axis, *range(3, weights.ndim), 0, 3 - axis)
+    def peaks(kept: int, sampled: int) -> Array:
+        """For each channel of one axis, over a few of the other. numpy reduces fastest along the first axes."""
+        few, order = (*[slice(None)] * sampled, slice(_SAMPLE)), (sampled, *range(3, weights.ndim), 0, kept)
         sample = np.multiply(weights[few].transpose(order), factor[few].transpose(order), order="C")
         return np.asarray(np.abs(sample, out=sample).reshape(-1, math.prod(sample.shape[-2:])).max(axis=0))
 
-    return _has_faint_channels.setdefault(layer, is_faint(peaks(2)) or is_faint(peaks(1)))
+    return _has_faint_channels.setdefault(layer, is_faint(peaks(1, 2)) or is_faint(peaks(2, 1)))
 
 
 def gains(layer: Linear) -> Array:

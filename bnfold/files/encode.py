@@ -33,9 +33,10 @@ def in_memory(model: ir.Model, extras: onnx.ModelProto | None = None) -> memoryv
     if not fits_in_one_file(model):
         raise BadInput("the model is over 2 GiB, so it cannot be returned in memory: give an output path")
     pieces = in_pieces(ir.external_data.load_to_model(model), extras)
-    buffer, end = np.empty(length(pieces), np.uint8).data, 0  # in huge pages, unlike bytes
+    buffer, start = np.empty(length(pieces), np.uint8).data, 0  # in huge pages, unlike bytes
     for data in map(raw_data, pieces):
-        buffer[end : (end := end + len(data))] = data
+        buffer[start : start + len(data)] = data
+        start += len(data)
     return buffer
 
 
@@ -43,7 +44,7 @@ def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path |
     """The bytes of the model's file. Serialising it whole would hold three more copies of the weights."""
     weights = model.graph.initializers
     large = {name: t for name, value in weights.items() if (t := value.const_value) and _is_own_piece(t)}
-    for name, tensor in large.items():
+    for name, tensor in large.items():  # onnx-ir is to write all about them but their data
         header = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy())
         weights[name].const_value = ir.serde.TensorProtoTensor(header)
     proto = _to_proto(model, extras)

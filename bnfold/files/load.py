@@ -2,9 +2,9 @@
 
 import logging
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Timer
 
 import numpy as np
 import onnx
@@ -73,7 +73,12 @@ def load(model: ModelLike) -> Document:
             raise BadInput("the model is over 2 GiB: save it with external data and pass its path") from None
     if not isinstance(model, str | os.PathLike):
         raise BadInput(f"expected a path or an onnx.ModelProto, not {type(model).__name__}")
-    return reopen(ModelFile(str(model), _read(Path(model))), Path(model))
+    # onnx's first lookup builds all its schemas, which takes as long as reading 40 MB. It holds Python's lock, so
+    # it starts once the read is under way.
+    (schemas := Timer(0.001, onnx.defs.has, ["Conv"])).start()
+    data = _read(Path(model))
+    schemas.cancel()
+    return reopen(ModelFile(str(model), data), Path(model))
 
 
 @collector_paused()
@@ -122,13 +127,9 @@ def _read(path: Path) -> memoryview:
             raise BadInput(f"{path} is a folder; name the .onnx file")
         if path.exists() and not path.is_file():
             raise BadInput(f"{path} is not a regular file")
-        if (size := path.stat().st_size) > limits.PROTOBUF_BYTES:
+        if path.stat().st_size > limits.PROTOBUF_BYTES:
             raise BadInput(f"{path} is not an ONNX model: those are under 2 GiB, with more kept as external data")
-        buffer = np.empty(size, np.uint8).data  # numpy asks for huge pages, which halves the time
-        with path.open("rb") as file, ThreadPoolExecutor(1) as reader:
-            reading = reader.submit(file.readinto, buffer)
-            onnx.defs.has("Conv")  # the first lookup builds all of onnx's schemas, which takes as long as 40 MB do
-        return buffer[: reading.result()]
+        return np.fromfile(path, np.uint8).data  # numpy asks for huge pages, which halves the time
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 

@@ -71,5 +71,5 @@ class Driver:
         self.rewrites.append(Rewrite(key, description, touched, tuple(edit.changed)))
         self.counts.update(edit.counts)
         if kind.counter:
-            self.counts[kind.counter] += len(removed) - (len(origins) - known)
+            self.counts[kind.counter] += max(len(removed) - (len(origins) - known), 0)
         self.notes.update(dict.fromkeys(edit.notes))

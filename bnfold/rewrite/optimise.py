@@ -44,6 +44,7 @@ def optimise(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
         batchnorms, before = find_batchnorms(view), cost_of(model, analysis)
         for passes in stages(options):
             driver.run(passes)
+    driver.editor.finish()
     derive_notes(model, analysis)
     log = Log(
         tuple(driver.rewrites),

@@ -19,8 +19,7 @@ from bnfold.rewrite.passes.tidy.layout import CancelLayout
 def stages(options: Options) -> list[list[type[Pass]]]:
     """The passes of a stage take turns until none finds anything to do. Then the next stage begins."""
     folding: dict[type[Pass], bool] = {
-        **dict.fromkeys(TIDYING, options.tidy),
-        FoldConstants: options.tidy or options.expand_weights,
+        **{kind: options.tidy or (kind is FoldConstants and options.expand_weights) for kind in TIDYING},
         # Merging sees through maps, while a fold might move one into a tensor that the branches share.
         MergeBranches: options.merge,
         ReorderChannels: True,

@@ -3,6 +3,7 @@
 import io
 import os
 import resource
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -206,3 +207,17 @@ def test_long_graphs_hit_no_recursion_limit():
         weight = g.Identity(weight)
         stream = g.Add(stream, g.Gemm(g.Relu(g.bn(stream, 2)), weight))
     assert not bnfold.fold(g.model(g.dense(stream, 2, 2)), verify=False).kept
+
+
+def test_a_thread_that_outlives_the_main_one_can_load(tmp_path):
+    script = """
+import sys, threading, bnfold
+fold = bnfold.fold
+def late():
+    threading.main_thread().join()
+    fold(sys.argv[1], sys.argv[2], verify=False)
+threading.Thread(target=late).start()
+"""
+    source = save(build(conv_bn), tmp_path / "model.onnx")
+    subprocess.run([sys.executable, "-c", script, source, tmp_path / "folded.onnx"], check=True)
+    assert error(source, tmp_path / "folded.onnx") < 2e-5

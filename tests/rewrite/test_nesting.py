@@ -1,6 +1,7 @@
 """Subgraphs and local functions."""
 
 import numpy as np
+import pytest
 from graphs import BN, build, error, folded, left, operators
 from onnx import TensorProto, helper
 
@@ -108,6 +109,26 @@ def test_a_name_is_not_moved_in_front_of_a_subgraph_that_has_it_too():
         return [chosen, g.Tanh(g.nodes[-1].output[0])]
 
     assert not folded(recipe).kept
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_loop_input_does_not_hide_the_outer_tensor_of_its_name(is_nested):
+    def recipe(g):
+        outer, start = g.Relu(x := g.input(2, 3)), g.Neg(x)
+        joined = g.Concat(outer, start, axis=0)
+
+        def first():
+            return g.Slice(joined, [1], [2], [0])
+
+        def step():
+            part = g.If("go", then_branch=g.body(first), else_branch=g.body(first)) if is_nested else first()
+            return [g.info(g.Identity("go"), [], bool), g.Add(outer, part)]
+
+        body = g.body(step, [g.info("turn", [], np.int64), g.info("go", [], bool), g.info(outer, [2, 3])])
+        return g.info(g.Loop(g.const(2, np.int64), g.const(True, bool), start, body=body), [2, 3])
+
+    result = bnfold.fold(model := build(recipe), verify=False).model
+    assert "Concat" not in operators(result) and error(model, result) == 0
 
 
 def test_shapes_are_known_past_an_if():

@@ -150,6 +150,9 @@ class Editor:
                     removed.append(gone)
         return removed
 
+    def finish(self) -> None:
+        self._names.unshadow()
+
     def refresh(self) -> None:
         """Bring shapes up to date, from the edited nodes on for as far as they change."""
         waiting = sorted((self.origins[node].place, node) for node in self._stale)

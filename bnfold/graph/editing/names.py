@@ -39,6 +39,18 @@ class Names:
         self.invented.add(name)
         return name
 
+    def unshadow(self) -> None:
+        """Rename a subgraph's own tensors where they hide one from outside that an edit has made it read."""
+        reads: dict[ir.Graph | None, set[ir.Value]] = {}
+        for graph in (graph for graph in reversed(self._depth) if graph is not None and self._depth[graph]):
+            used = [value for node in graph for value in node.inputs if value]
+            used += (value for node in graph for inner in subgraphs(node) for value in reads[inner])
+            reads[graph] = {value for value in (*used, *graph.outputs) if value.graph is not graph}
+            outer = {value.name for value in reads[graph]}
+            for value in (*graph.inputs, *graph.initializers.values()):
+                if value.name in outer:
+                    value.name = self.fresh(str(value.name))
+
     def can_move(self, value: ir.Value) -> bool:
         """Whether a tensor's name may be defined earlier, where it could clash with a subgraph's own."""
         return self._deepest.get(value.name, 0) <= self._depth[value.graph]

@@ -95,10 +95,13 @@ class FoldMaps(Pass):
         deciding = max(backward, forward, *divided, key=lambda blocked: blocked.cause.rank)
         divides = "" if deciding in (backward, forward) else f"; nor part each way, as {deciding}"
         reason = f"cannot go backward, as {backward}; nor forward, as {forward}{divides}"
-        # Harm adds up, so other folds cannot help a plan that it alone stops.
-        blocked = (plan for plan, result in results.items() if isinstance(result, Blocked))
-        seen = [node, *(each for plan in blocked for each in (*plan.visited, plan.at))]
-        return Refusal(reason, deciding.cause, self.analysis, seen)
+        nodes, layers = [node], list[ir.Node]()
+        for plan, result in results.items():
+            if isinstance(result, Blocked):
+                nodes += (*plan.visited, plan.at)
+            else:  # its harm lies in these, and does not shrink as other maps go
+                layers += (each for each in plan.edit.parameters if op(each) != BATCHNORM)
+        return Refusal(reason, deciding.cause, self.analysis, nodes, layers)
 
     def _obstacle(self, plan: Plan, result: Harm | Blocked) -> Blocked:
         obstacle = Blocked(result.description, Cause.INT8) if isinstance(result, Harm) else result

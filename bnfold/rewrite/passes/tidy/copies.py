@@ -28,21 +28,24 @@ class _OnSlices(Tidying):
             raise Blocked("names no axis")
         return {axis % rank: cut for axis, cut in found.items()}
 
-    def forward_run(self, cut: Cut, length: Dim) -> range:
-        """The positions that a cut takes, if they are known and rise."""
-        if not isinstance(length, int) or not isinstance(cut.step, int) or cut.step < 1:
-            raise Blocked("goes backward, or along an axis of open size")
-        return cut.of(range(length))
 
-    def recut(self, edit: Edit, node: ir.Node, source: ir.Value, new: dict[int, Cut]) -> None:
-        """Let a Slice take something else, from another tensor."""
-        starts, ends, steps = np.array([*new.values()], np.int64).T.copy()
-        bounds = {"starts": starts, "ends": ends, "axes": np.array([*new], np.int64)}
-        edit.inputs[node, 0] = source
-        if len(node.inputs) == 1:  # before opset 10
-            edit.attributes[node] = {name: numbers.tolist() for name, numbers in bounds.items()}
-        else:
-            edit.inputs |= {(node, i): numbers for i, numbers in enumerate([*bounds.values(), steps], start=1)}
+def _rising(cut: Cut, length: Dim) -> range:
+    """The positions that a cut takes."""
+    if not isinstance(length, int) or not isinstance(cut.step, int) or cut.step < 1:
+        raise Blocked("goes backward, or along an axis of open size")
+    return cut.of(range(length))
+
+
+def _recut(edit: Edit, node: ir.Node, source: ir.Value, new: dict[int, Cut]) -> Edit:
+    """Add to an edit that a Slice takes something else, from another tensor."""
+    starts, ends, steps = np.array([*new.values()], np.int64).T.copy()
+    bounds = {"starts": starts, "ends": ends, "axes": np.array([*new], np.int64)}
+    edit.inputs[node, 0] = source
+    if len(node.inputs) == 1:  # before opset 10
+        edit.attributes[node] = {name: numbers.tolist() for name, numbers in bounds.items()}
+    else:
+        edit.inputs |= {(node, i): numbers for i, numbers in enumerate([*bounds.values(), steps], start=1)}
+    return edit
 
 
 class JoinSlices(_OnSlices):
@@ -58,12 +61,12 @@ class JoinSlices(_OnSlices):
         for reader in result.consumers():
             joined = own | (theirs := self.cuts_of(reader))
             for axis in own.keys() & theirs.keys():
-                first = self.forward_run(own[axis], shape[axis])
-                second = self.forward_run(theirs[axis], len(first))
+                first = _rising(own[axis], shape[axis])
+                second = _rising(theirs[axis], len(first))
                 if not (taken := first[second.start : second.stop : second.step]):
                     return None
                 joined[axis] = Cut(taken[0], taken[-1] + 1, taken.step if taken[1:] else 1)
-            self.recut(edit, reader, required(node), joined)
+            _recut(edit, reader, required(node), joined)
         return edit
 
 
@@ -73,12 +76,13 @@ class SliceParts(_OnSlices):
     name = "taking the parts for"
 
     def plan(self, node: ir.Node) -> Edit | None:
-        source, own = required(node), None
+        if not self.earlier(source := required(node), "Concat"):
+            return None
+        own, rank = self.cuts_of(node), len(self.analysis.shape(source) or ())
         # Nested Concats are passed at once, as each level would take another sweep over the graph.
         while (concat := self.earlier(source, "Concat")) and (bounds := self.analysis.concat_bounds(concat)):
-            own = own or self.cuts_of(node)
-            axis = attribute(concat, "axis") % len(self.analysis.shape(required(node)) or ())
-            if axis not in own or not (run := self.forward_run(own[axis], bounds[-1])):
+            axis = attribute(concat, "axis") % rank
+            if axis not in own or not (run := _rising(own[axis], bounds[-1])):
                 break
             first, last = (bisect_right(bounds, position) - 1 for position in (run[0], run[-1]))
             if len(own) == 1 and run == range(bounds[first], bounds[last + 1]) and last - first < _MOST_PARTS:
@@ -89,10 +93,7 @@ class SliceParts(_OnSlices):
                 break
             source = required(concat, first)
             own[axis] = Cut(run[0] - bounds[first], run[-1] + 1 - bounds[first], run.step)
-        if not own or source is node.inputs[0]:
-            return None
-        self.recut(edit := Edit(), node, source, own)
-        return edit
+        return None if source is node.inputs[0] else _recut(Edit(), node, source, own)
 
 
 class JoinConcats(Tidying):

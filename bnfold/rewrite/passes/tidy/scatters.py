@@ -38,8 +38,8 @@ class ConcatenateScatter(Tidying):
         if (end - start) * math.prod(shape[axis + 1 :]) < _SHORTEST_RUN:
             return None
 
-        def kept(start: int, end: int) -> list[Operand]:
-            return [New("Slice", [data, *np.array([[start], [end], [axis]], np.int64)])] * (start < end)
+        def kept(first: int, stop: int) -> list[Operand]:
+            return [New("Slice", [data, *np.array([[first], [stop], [axis]], np.int64)])] if first < stop else []
 
         joined = New("Concat", [*kept(0, start), updates, *kept(end, shape[axis])], {"axis": axis}, like=node)
         return Edit(replacements={node.outputs[0]: joined})

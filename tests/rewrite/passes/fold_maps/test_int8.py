@@ -117,6 +117,16 @@ def test_a_harmful_fold_is_not_weighed_again_when_a_neighbour_folds(monkeypatch)
     assert [node.name == "bn" for node, _ in groupby(weighed)] == [True, False]
 
 
+def test_a_harmful_fold_is_weighed_again_once_its_layer_is_joined_to_the_next():
+    def recipe(g):
+        y = fitted(g, g.input("batch", 16), X * SIZES)
+        return g.dense(g.dense(g.Concat(y, y, axis=1), 32, 64), 64, 4)
+
+    last = build(recipe).graph.output[0].name
+    report = bnfold.fold(build(recipe))
+    assert operators(report.model)["Gemm"] == 1 and last in report.kept[0].detail
+
+
 def test_require_all_makes_a_harmful_fold_and_says_so():
     (note,) = bnfold.fold(build(hidden(bias=-20)), require_all=True).notes
     assert note.startswith("--require-all folded BatchNormalization 'bn'") and "int8" in note

@@ -14,7 +14,7 @@ CACHE = (2, 8, 12, 16)
 def tidied(recipe, opset=18):
     """These rewrites only move numbers, so the result is the same to the last bit."""
     report = bnfold.fold(model := build(recipe, opset=opset), verify=False)
-    assert error(model, report.model) == 0
+    assert error(model, report.model) == 0 and report.nodes_tidied >= 0
     return report
 
 
