@@ -4,7 +4,6 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from threading import Timer
 
 import numpy as np
 import onnx
@@ -73,12 +72,7 @@ def load(model: ModelLike) -> Document:
             raise BadInput("the model is over 2 GiB: save it with external data and pass its path") from None
     if not isinstance(model, str | os.PathLike):
         raise BadInput(f"expected a path or an onnx.ModelProto, not {type(model).__name__}")
-    # onnx's first lookup builds all its schemas, which takes as long as reading 40 MB. It holds Python's lock, so
-    # it starts once the read is under way.
-    (schemas := Timer(0.001, onnx.defs.has, ["Conv"])).start()
-    data = _read(Path(model))
-    schemas.cancel()
-    return reopen(ModelFile(str(model), data), Path(model))
+    return reopen(ModelFile(str(model), _read(Path(model))), Path(model))
 
 
 @collector_paused()
