@@ -2,8 +2,11 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
+from threading import Thread
 
 import numpy as np
 import onnx
@@ -121,11 +124,27 @@ def _read(path: Path) -> memoryview:
             raise BadInput(f"{path} is a folder; name the .onnx file")
         if path.exists() and not path.is_file():
             raise BadInput(f"{path} is not a regular file")
-        if path.stat().st_size > limits.PROTOBUF_BYTES:
+        if (size := path.stat().st_size) > limits.PROTOBUF_BYTES:
             raise BadInput(f"{path} is not an ONNX model: those are under 2 GiB, with more kept as external data")
-        return np.fromfile(path, np.uint8).data  # numpy asks for huge pages, which halves the time
+        with path.open("rb") as file:
+            return _read_while_onnx_starts(file, size)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _read_while_onnx_starts(file: BufferedReader, size: int) -> memoryview:
+    """onnx builds all its schemas on the first lookup, which takes as long as reading 40 MB."""
+    buffer = np.empty(size, np.uint8).data  # numpy asks for huge pages, which halves the time
+
+    def read_ahead() -> None:
+        with suppress(OSError):  # the read below meets it again
+            file.readinto(buffer)
+
+    (reader := Thread(target=read_ahead)).start()
+    onnx.defs.has("Conv")
+    reader.join()
+    file.readinto(buffer[file.tell() :])
+    return buffer[: file.tell()]
 
 
 def _parse(file: ModelFile) -> wire.Parsed:
