@@ -91,6 +91,7 @@ def print_summary(models: list[Model]) -> None:
     _print_counts(models)
     _print_speedups(models)
     _print_costs(models)
+    _print_lead(models)
 
 
 def _print_counts(models: list[Model]) -> None:
@@ -140,3 +141,15 @@ def _print_costs(models: list[Model]) -> None:
         return [tool, *map(format, map(geometric_mean, costs), (".3f", ".2f", ".0f"))]
 
     print_table(["tool", "Python call, s", "whole process, s", "peak MiB"], map(row, TOOLS))
+
+
+def _print_lead(models: list[Model]) -> None:
+    """How many times as fast as onnxslim's the Python call is."""
+
+    def row(name: str, members: list[Model]) -> list[str]:
+        timed = [model.results for model in members if "onnxslim" in model.results]
+        leads = ([each["onnxslim"].call_seconds / each[tool].call_seconds for each in timed] for tool in tools)
+        return [name, *(f"{geometric_mean(lead):.2f} ({min(lead):.1f} to {max(lead):.1f})" for lead in leads if lead)]
+
+    tools = ("bnfold --no-verify", "bnfold")
+    print_table(["group", *tools], (row(*group) for group in (grouped(models) | {"**all**": models}).items()))
