@@ -38,7 +38,7 @@ class ModelFile:
 
     @property
     def data(self) -> bytes | memoryview:
-        return _read(self.source) if isinstance(self.source, Path) else self.source
+        return np.fromfile(self.source, np.uint8).data if isinstance(self.source, Path) else self.source
 
     def proto(self) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(self.data)  # type: ignore[arg-type]

@@ -36,9 +36,9 @@ class Runtime:
     pools_memory: bool = True  # which pays only in a session that runs many times
 
     def open(self, file: ModelFile) -> "Session":
-        options = self._options(file)
+        options, data = self._options(file), bytes(file)
         try:
-            return Session(file.name, self._start(bytes(file), options))
+            return Session(file.name, self._start(data, options))
         except BnfoldError:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
