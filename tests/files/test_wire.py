@@ -14,18 +14,24 @@ def two_layers(g):
     return g.dense(g.Tanh(g.bn(g.dense(g.input("batch", 80), 80, 80), 80)), 80, 100)
 
 
+def put_together(data):
+    proto, weights = parsed = wire.parse(data)
+    assert all(weights[each.name].shape == tuple(each.dims) for each in proto.graph.initializer if each.name in weights)
+    return parsed.whole()
+
+
 def test_large_weights_are_views_and_others_stay_inside():
     model = build(two_layers)
     first, second = (tensor for tensor in model.graph.initializer if len(tensor.dims) == 2)
     second.doc_string = "must not be lost"
     weights = wire.parse(data := model.SerializeToString()).weights
     assert list(weights) == [first.name] and np.shares_memory(weights[first.name], np.frombuffer(data, np.uint8))
-    assert wire.parse(data).whole() == model
+    assert put_together(data) == model
 
 
 def test_a_graph_in_two_parts_with_one_name_twice():
     data = build(two_layers).SerializeToString() + build(two_layers, seed=1).SerializeToString()
-    assert wire.parse(data).whole() == onnx.load_from_string(data) and not wire.parse(data).weights
+    assert put_together(data) == onnx.load_from_string(data) and not wire.parse(data).weights
 
 
 def test_damage_has_the_same_effect_as_on_protobuf():
@@ -40,7 +46,7 @@ def test_damage_has_the_same_effect_as_on_protobuf():
             with pytest.raises(DecodeError):
                 wire.parse(bytes(data))
         else:
-            assert wire.parse(bytes(data)).whole() == wanted
+            assert put_together(bytes(data)) == wanted
 
 
 def test_weights_inside_a_file_that_has_external_ones_too(tmp_path):
