@@ -12,7 +12,7 @@ class Refusal:
     """It depends on all that surrounds `nodes`, and on `layers` only for as long as they stay, with their shapes."""
 
     def __init__(
-        self, reason: str, cause: Cause, analysis: Analysis, nodes: Iterable[ir.Node], layers: Iterable[ir.Node] = ()
+        self, reason: str, cause: Cause, analysis: Analysis, nodes: Iterable[ir.Node], layers: Iterable[ir.Node]
     ) -> None:
         self._reason, self._cause, self._analysis = reason, cause, analysis
         self._nodes, self._layers = dict.fromkeys(nodes), dict.fromkeys(layers)

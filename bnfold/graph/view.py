@@ -41,6 +41,7 @@ class ModelView:
     gains: dict[ir.Value, Array] = field(default_factory=dict)  # how many times as large tensors have become
     noise: float = 0  # what the folds so far are estimated to add in int8, in multiples of one layer's own
     refusals: dict[ir.Node, Refusal] = field(default_factory=dict)  # of the maps that stay
+    undecided: set[ir.Node] = field(default_factory=set)  # Ifs whose branches were tried, with no single one working
     rewired: set[ir.Node] = field(default_factory=set)  # nodes that an edit has given another input
 
     def check_editable(self, node: ir.Node) -> None:

@@ -30,11 +30,7 @@ def find_batchnorms(model: ModelView) -> list[list[ir.Node]]:
 
 def outcomes_of(batchnorms: list[list[ir.Node]], driver: Driver) -> tuple[Outcome, ...]:
     origins = driver.model.origins
-    left = {
-        origin.position
-        for node, origin in origins.items()
-        if op(node) in FoldMaps.op_types and node.graph is not None and origin.name is not None
-    }
+    left = {origins[node].position for node in origins.present(FoldMaps.op_types) if origins[node].name is not None}
     outcomes = []
     for parts in batchnorms:
         name, positions = origins[parts[0]].name or "", [origins[part].position for part in parts]

@@ -4,11 +4,9 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from bnfold.algebra.blocked import Cause
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import required, subgraphs, walk
 from bnfold.graph.ops.layouts import RECURRENT
-from bnfold.graph.refusal import Refusal
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.tidy.base import Tidying
 
@@ -40,23 +38,28 @@ class DropFailingBranch(Tidying):
     op_types = frozenset({"If"})
     _trials = 0
 
+    @cached_property
+    def _layers(self) -> list[ir.Node]:
+        return self.model.origins.present(RECURRENT)
+
     def plan(self, node: ir.Node) -> Edit | None:
-        if node in self.model.refusals or self._trials == _MOST_TRIALS or not self._picks_a_rank(node):
+        if node in self.model.undecided or self._trials == _MOST_TRIALS:
             return None
-        layers = (each for each in self.model.origins.present(RECURRENT) if each.graph is node.graph)
-        inputs = [required(each) for each in layers if self.model.is_editable(each)]
+        if self.holds_kept(node) or not self._picks_a_rank(node):
+            return None
+        inputs = [required(each) for each in self._layers if each.graph is node.graph and self.model.is_editable(each)]
         if not (in_doubt := [value for value in inputs if self.analysis.shape(value) is None]):
             return None
         self._trials += 1
         working = [body for body in subgraphs(node) if not self._fails(node, body, in_doubt)]
         if len(working) == 1:
             return _inlining(node, working[0])
-        self.model.refusals[node] = Refusal("may take either branch", Cause.OPEN, self.analysis, [node])
+        self.model.undecided.add(node)
         return None
 
     def _picks_a_rank(self, node: ir.Node) -> bool:
         bodies = subgraphs(node)
-        if self.holds_kept(node) or [len(body.outputs) for body in bodies] != [len(node.outputs)] * 2:
+        if [len(body.outputs) for body in bodies] != [len(node.outputs)] * 2:
             return False
         pairs = zip(*(map(self.analysis.shape, body.outputs) for body in bodies), strict=True)
         return any(a is not None and b is not None and len(a) != len(b) for a, b in pairs)
