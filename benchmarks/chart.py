@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.results import Model, grouped
 
 _PANELS = {
-    "Speed-up, with onnxruntime's optimiser on": ("%.2fx", lambda model: model.speedups("on")),
+    "Speed-up, with onnxruntime's optimizer on": ("%.2fx", lambda model: model.speedups("on")),
     "Multiplications left": (
         "%.0f%%",
         lambda m: 100 * np.divide(m.counts("multiplications")[1:], m.original.multiplications),
@@ -28,8 +28,8 @@ def draw_chart(models: list[Model], path: Path) -> None:
         places = np.arange(len(members))
         row[0].set(ylabel=group, yticks=places, yticklabels=[model.name for model in members])
         for axes, (form, values_of) in zip(row, _PANELS.values(), strict=True):
-            for values, (offset, colour, label) in zip(np.transpose([*map(values_of, members)]), _BARS, strict=True):
-                bars = axes.barh(places + offset, values, 0.4, color=colour, label=label)
+            for values, (offset, color, label) in zip(np.transpose([*map(values_of, members)]), _BARS, strict=True):
+                bars = axes.barh(places + offset, values, 0.4, color=color, label=label)
                 axes.bar_label(bars, fmt=form, padding=2, size=6.5)
             axes.margins(x=0.12, y=0.02)
             axes.spines[["top", "right"]].set_visible(False)

@@ -122,9 +122,9 @@ def _print_speedups(models: list[Model]) -> None:
     for group, members in grouped(models).items():
         rows += [[m.name, f"{m.milliseconds['on']:.3g}", *pairs([m])] for m in members]
         rows.append([f"**{group}**", "", *pairs(members)])
-    print_table(["model", "original, ms", "optimiser on", "optimiser off", "OpenVINO"], rows)
+    print_table(["model", "original, ms", "optimizer on", "optimizer off", "OpenVINO"], rows)
     print_table(
-        ["model", "by", "optimiser on", "optimiser off", "OpenVINO"],
+        ["model", "by", "optimizer on", "optimizer off", "OpenVINO"],
         (
             [model.name, tool, *_cells(".2f", result.speedup.values())]
             for model in models

@@ -16,10 +16,10 @@ _ROUNDS = 2  # at least, in each block
 _SECONDS_PER_MODEL = 0.1
 
 
-def _onnxruntime(optimise: bool, path: Path) -> Run:
+def _onnxruntime(optimize: bool, path: Path) -> Run:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    if not optimise:
+    if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     name = session.get_inputs()[0].name

@@ -29,7 +29,7 @@ def write_model(path: Path, blocks: int, width: int, residual: bool = False, ext
         bound = gain * (3 / width) ** 0.5
         return tape.op("Gemm", [x, weight((width, width), -bound, bound)])
 
-    def normalise(x: ir.Value) -> ir.Value:
+    def normalize(x: ir.Value) -> ir.Value:
         ranges = ((0.6, 1.2), (-0.3, 0.3), (-0.3, 0.3), (0.8, 1.2))
         return tape.op("BatchNormalization", [x, *(weight((width,), *bounds) for bounds in ranges)])
 
@@ -37,9 +37,9 @@ def write_model(path: Path, blocks: int, width: int, residual: bool = False, ext
     x = dense(source) if residual else source
     for _ in range(blocks):
         if residual:
-            x = tape.op("Add", [x, dense(tape.op("Relu", [normalise(x)]), gain=blocks**-0.5)])
+            x = tape.op("Add", [x, dense(tape.op("Relu", [normalize(x)]), gain=blocks**-0.5)])
         else:
-            x = tape.op("Tanh", [normalise(dense(x))])
+            x = tape.op("Tanh", [normalize(dense(x))])
     output = dense(x) if residual else x
     output.type, output.shape = source.type, source.shape
     graph = ir.Graph(

@@ -1,14 +1,14 @@
-"""Each optimiser with its defaults. `python -m benchmarks.tools TOOL SOURCE TARGET` prints its time past imports."""
+"""Each optimizer with its defaults. `python -m benchmarks.tools TOOL SOURCE TARGET` prints its time past imports."""
 
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
 
-Optimise = Callable[[str, str], object]
+Optimize = Callable[[str, str], object]
 
 
-def _bnfold(verify: bool) -> Optimise:
+def _bnfold(verify: bool) -> Optimize:
     import onnxruntime  # noqa: F401 (bnfold imports it on first use, which would be timed)
 
     from bnfold import fold
@@ -16,46 +16,46 @@ def _bnfold(verify: bool) -> Optimise:
     return partial(fold, verify=verify)
 
 
-def _onnxruntime() -> Optimise:
+def _onnxruntime() -> Optimize:
     import onnxruntime
 
-    def optimise(source: str, target: str) -> None:
+    def optimize(source: str, target: str) -> None:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = target
         onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
-    return optimise
+    return optimize
 
 
-def _onnxslim() -> Optimise:
+def _onnxslim() -> Optimize:
     import onnxslim
 
     return onnxslim.slim
 
 
-def _onnxsim() -> Optimise:
+def _onnxsim() -> Optimize:
     import onnxsim
 
     return _on_files(lambda model: onnxsim.simplify(model)[0])
 
 
-def _onnxoptimizer() -> Optimise:
+def _onnxoptimizer() -> Optimize:
     import onnxoptimizer
 
     return _on_files(onnxoptimizer.optimize)
 
 
-def _onnxscript() -> Optimise:
+def _onnxscript() -> Optimize:
     import onnxscript.optimizer
 
     return _on_files(onnxscript.optimizer.optimize)
 
 
-def _on_files(optimise: Callable) -> Optimise:
+def _on_files(optimize: Callable) -> Optimize:
     import onnx
 
-    return lambda source, target: onnx.save(optimise(onnx.load(source)), target)
+    return lambda source, target: onnx.save(optimize(onnx.load(source)), target)
 
 
 PEERS = {

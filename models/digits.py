@@ -26,7 +26,7 @@ def load(size: int = 32) -> tuple[Digits, Digits]:
 
 
 def train_epoch(
-    network: nn.Module, data: Digits, optimiser: torch.optim.Optimizer, batch_size: int, sparsity: float = 0
+    network: nn.Module, data: Digits, optimizer: torch.optim.Optimizer, batch_size: int, sparsity: float = 0
 ) -> None:
     """`sparsity` weighs an L1 penalty on the gammas, which drives those of needless channels to zero."""
     gammas = [layer.weight for layer in network.modules() if sparsity and isinstance(layer, nn.BatchNorm2d)]
@@ -34,10 +34,10 @@ def train_epoch(
     # BatchNorm cannot train on the single sample that a last batch might have.
     order = torch.randperm(len(data.labels))[: len(data.labels) // batch_size * batch_size]
     for rows in order.split(batch_size):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss = functional.cross_entropy(network(data.images[rows]), data.labels[rows])
         (loss + sparsity * sum(gamma.abs().sum() for gamma in gammas)).backward()
-        optimiser.step()
+        optimizer.step()
 
 
 @torch.no_grad()

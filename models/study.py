@@ -21,7 +21,7 @@ SIZE = 16
 
 
 def network(batchnorm: bool) -> nn.Module:
-    """Six convolutions, which start from the same He-initialised weights with and without BatchNorm."""
+    """Six convolutions, which start from the same He-initialized weights with and without BatchNorm."""
     layers: list[nn.Module] = []
     for before, after, stride in ((3, 16, 2), (16, 16, 1), (16, 32, 2), (32, 32, 1), (32, 32, 2), (32, 32, 1)):
         conv = nn.Conv2d(before, after, 3, stride, padding=1)
@@ -31,10 +31,10 @@ def network(batchnorm: bool) -> nn.Module:
 
 
 def train(model: nn.Module, data: Digits, rate: float, batch_size: int, epochs: int) -> nn.Module:
-    optimiser = torch.optim.SGD(model.parameters(), rate, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs)
+    optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     for _ in range(epochs):
-        digits.train_epoch(model, data, optimiser, batch_size)
+        digits.train_epoch(model, data, optimizer, batch_size)
         schedule.step()
     return model
 
@@ -84,19 +84,19 @@ def plot(grids: np.ndarray, cases: list[str], stale: np.ndarray, path: Path) -> 
     figure = Figure(figsize=(13, 3.8), layout="constrained")
     *panels, bars = figure.subplots(1, len(BATCH_SIZES) + 1, sharey=True, width_ratios=[1] * len(BATCH_SIZES) + [2])
     for panel, size, runs in zip(panels, BATCH_SIZES, grids.swapaxes(0, 1), strict=True):
-        for scores, label, colour in zip(
+        for scores, label, color in zip(
             runs.swapaxes(0, 1), ("without BatchNorm", "with BatchNorm"), ("C1", "C0"), strict=True
         ):
-            panel.semilogx(LEARNING_RATES, scores.mean(0), "o-", color=colour, label=label)
-            panel.fill_between(LEARNING_RATES, scores.min(0), scores.max(0), color=colour, alpha=0.15, linewidth=0)
+            panel.semilogx(LEARNING_RATES, scores.mean(0), "o-", color=color, label=label)
+            panel.fill_between(LEARNING_RATES, scores.min(0), scores.max(0), color=color, alpha=0.15, linewidth=0)
         panel.set(title=f"Batch size {size}", xlabel="learning rate", ylim=(0, 118), yticks=range(0, 101, 20))
     panels[0].set_ylabel("held-out accuracy (%)")
     panels[0].legend(loc="upper center", ncols=2, frameon=False, fontsize=7, columnspacing=0.8, handlelength=1.2)
-    for scores, label, colour, offset in zip(
+    for scores, label, color, offset in zip(
         stale.T, ("running averages", "recalibrated"), ("C7", "C2"), (-0.2, 0.2), strict=True
     ):
         places = np.arange(len(cases)) + offset
-        bars.bar(places, scores.mean(1), 0.4, color=colour, label=label)
+        bars.bar(places, scores.mean(1), 0.4, color=color, label=label)
         bars.plot(places, scores, "k.", markersize=3)
     bars.set(title="Stale statistics", xticks=range(len(cases)), xticklabels=cases)
     bars.legend(loc="upper center", ncols=2, frameon=False, fontsize=9)

@@ -37,10 +37,10 @@ def main(folder: Path) -> None:
     for name, (build, rates, sparsity) in RECIPES.items():
         torch.manual_seed(0)
         network = build()
-        optimiser = torch.optim.Adam(network.parameters())
+        optimizer = torch.optim.Adam(network.parameters())
         for rate in rates:
-            optimiser.param_groups[0]["lr"] = rate
-            digits.train_epoch(network, training, optimiser, batch_size=32, sparsity=sparsity)
+            optimizer.param_groups[0]["lr"] = rate
+            digits.train_epoch(network, training, optimizer, batch_size=32, sparsity=sparsity)
         remark = zero_small_gammas(network) if sparsity else ""
         accuracy = digits.accuracy(network, held_out)
         torch.save(network, path := folder / f"{name}.pt")

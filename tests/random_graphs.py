@@ -163,7 +163,7 @@ class Grower:
         extra, settings = [self.g.normal(1)] * (kind == "PRelu"), {"to": TensorProto.FLOAT} if kind == "Cast" else {}
         return getattr(self.g, kind)(x.name, *extra, **settings), x.dims
 
-    def add_normalisation(self, x):
+    def add_normalization(self, x):
         if x.rank == 4 and math.prod(x.dims[1:]) > 8 and self.chance(0.5):
             return self.g.InstanceNormalization(x.name, *[self.signed(x.dims[0])] * 2, epsilon=0.5), x.dims
         parameters = [self.signed(x.dims[-1])] * self.pick([1, 2])

@@ -151,7 +151,7 @@ def _reshape(part: Array, old: Shape, new: Shape) -> Array:
         if copies and repeats and isinstance(repeats, int) and ratio(copies, repeats) and size <= _LARGEST_MAP:
             pattern = np.broadcast_to(part.reshape(part.shape[first:last]), block or ()).repeat(repeats)
             return np.tile(pattern, size // pattern.size).reshape(run + (1,) * (len(new) - stop))
-    raise Blocked("mixes the channels with an axis of open size", Cause.OPEN)
+    raise Blocked("mixes the channels with an axis of open size", Cause.DYNAMIC)
 
 
 IDENTITY = Affine()

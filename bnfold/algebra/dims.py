@@ -13,7 +13,7 @@ _WHOLE = frozenset({int})
 
 
 @dataclass(frozen=True, slots=True)
-class Open:
+class Symbolic:
     """A whole number times some sizes that are only known at run time."""
 
     factor: int
@@ -26,12 +26,12 @@ class Open:
     __rmul__ = __mul__
 
 
-Dim = int | Open
+Dim = int | Symbolic
 Shape = tuple[Dim, ...]
 
 
-def unknown() -> Open:
-    return Open(1, (next(_symbols),))
+def unknown() -> Symbolic:
+    return Symbolic(1, (next(_symbols),))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -59,14 +59,14 @@ def fixed(shape: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
 def substituted(dim: Dim, sizes: Mapping[Dim, int]) -> Dim:
     """The size with numbers in place of the symbols that `sizes` has."""
     factor, symbols = _parts(dim)
-    return factor * product(sizes.get(each := Open(1, (symbol,)), each) for symbol in symbols)
+    return factor * product(sizes.get(each := Symbolic(1, (symbol,)), each) for symbol in symbols)
 
 
 def _parts(dim: Dim) -> tuple[int, tuple[int, ...]]:
-    return (dim.factor, dim.symbols) if isinstance(dim, Open) else (int(dim), ())
+    return (dim.factor, dim.symbols) if isinstance(dim, Symbolic) else (int(dim), ())
 
 
 def _join(factor: int, symbols: tuple[int, ...]) -> Dim:
     if len(symbols) > 16:  # repeated squaring must not grow without end
         return unknown()
-    return Open(factor, tuple(sorted(symbols))) if factor and symbols else factor
+    return Symbolic(factor, tuple(sorted(symbols))) if factor and symbols else factor

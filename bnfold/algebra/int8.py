@@ -1,6 +1,6 @@
 """How much more noise int8 would add after a fold than before it, estimated without data.
 
-A quantiser gives a whole tensor one step, in proportion to its range, so a channel that is small beside the largest
+A quantizer gives a whole tensor one step, in proportion to its range, so a channel that is small beside the largest
 drowns. A loss is a ratio of noise powers. The `levels` of a tensor are the map that makes it out of
 standard normal noise: its scale is each channel's deviation, and its shift the mean.
 """
@@ -14,7 +14,7 @@ from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 
 _REACH = 4.0  # deviations from the mean to the largest value
-_MOST_EQUALISING = 4  # more would trade the weights' trouble for the same in the activations
+_MOST_EQUALIZING = 4  # more would trade the weights' trouble for the same in the activations
 _ROWS = 32  # output channels that stand for all of a layer's
 
 
@@ -68,14 +68,14 @@ def tensor_loss(norm: Norm, step: Affine) -> float:
     return _rescaling_loss(growth, step.scale.ravel(), _importance(norm))
 
 
-def equalising_scale(first: Linear, second: Linear) -> Array:
+def equalizing_scale(first: Linear, second: Linear) -> Array:
     """For the channels between two layers, so that each has the same range in the weights of both."""
     weights = np.multiply(second.weights.read(), second.factor(), dtype=np.float32)
     columns = np.abs(weights, out=weights).max(1).reshape(second.inputs, -1).max(1)
     scale = np.sqrt(columns / (first.weights.peaks * abs(first.out_scale)))
     is_alive = np.isfinite(scale) & (scale > 0)
     typical = median(scale[is_alive]) if is_alive.any() else 1
-    return np.where(is_alive, np.clip(scale / typical, 1 / _MOST_EQUALISING, _MOST_EQUALISING), 1)
+    return np.where(is_alive, np.clip(scale / typical, 1 / _MOST_EQUALIZING, _MOST_EQUALIZING), 1)
 
 
 def _importance(norm: Norm) -> Array:
@@ -100,6 +100,6 @@ def _one_for_nan(ratios: Array) -> Array:
 
 
 def _span(deviation: Array, mean: Array) -> float:
-    """A quantiser's range always includes zero."""
+    """A quantizer's range always includes zero."""
     reach = _REACH * abs(deviation)
     return np.float64((mean + reach).max(initial=0) - (mean - reach).min(initial=0))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from bnfold.algebra.dims import Open, Shape
+from bnfold.algebra.dims import Shape, Symbolic
 from bnfold.check.traits import JUMPS, RANDOM, Traits
 from bnfold.graph.nodes import RESHAPES, op, operand, required
 from bnfold.graph.view import ABSORBERS, PRECISION_OF
@@ -63,4 +63,4 @@ def _maker(value: ir.Value) -> ir.Node | None:
 def _may_match(a: Shape | None, b: Shape | None) -> bool:
     if a is None or b is None:
         return True
-    return len(a) == len(b) and all(x == y or Open in (type(x), type(y)) for x, y in zip(a, b, strict=True))
+    return len(a) == len(b) and all(x == y or Symbolic in (type(x), type(y)) for x, y in zip(a, b, strict=True))

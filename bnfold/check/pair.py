@@ -9,7 +9,7 @@ from bnfold.check.heads import pair_heads
 from bnfold.check.inputs import Sample
 from bnfold.check.inputs.values import landmarks
 from bnfold.check.interface import check_overridable, pair_inputs, pair_outputs
-from bnfold.check.optimiser import compare_optimised
+from bnfold.check.optimizer import compare_optimized
 from bnfold.check.runtime.branches import coverage
 from bnfold.check.runtime.pieces import Program
 from bnfold.check.tolerance import Tolerances
@@ -63,9 +63,9 @@ class Pair:
                 reason = f"{report.reason}; that could be rounding, and --tolerance {passing:.1e} would pass"
                 return replace(report, reason=reason, passing_tolerance=passing)
             return report
-        optimised = compare_optimised(baseline, self._file, samples[:2], wanted[:2], self._inputs, self._names)
-        if optimised and not (report := verdict(optimised, samples)):
-            return replace(report, reason=f"with onnxruntime's optimiser on, {report.reason}")
+        optimized = compare_optimized(baseline, self._file, samples[:2], wanted[:2], self._inputs, self._names)
+        if optimized and not (report := verdict(optimized, samples)):
+            return replace(report, reason=f"with onnxruntime's optimizer on, {report.reason}")
         reached = [*coverage(baseline.program, samples).items(), *coverage(other, feeds).items()]
         missed = list(dict.fromkeys(place for place, ran in reached if not ran))
         missed = [place for place in missed if place.outer not in missed]

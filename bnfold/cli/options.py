@@ -58,7 +58,7 @@ rewrite_options = _stacked(
     off_switch("tidy", "Leave unrelated nodes as they are."),
     click.option("--adjacent-only", is_flag=True, help="Change the values of no tensor that survives."),
     click.option("--keep", multiple=True, metavar="GLOB", help="Leave nodes with such a name alone. Repeatable."),
-    click.option("--float-only", is_flag=True, help="Also make the folds that would hurt int8 quantisation."),
+    click.option("--float-only", is_flag=True, help="Also make the folds that would hurt int8 quantization."),
     click.option("--as-conv", is_flag=True, help="Write each BatchNorm that stays as a depthwise 1x1 Conv."),
     click.option("--expand-weights", is_flag=True, help="Store computed weights in full, even if the file grows."),
     click.option("--require-all", is_flag=True, help="Exit with 1 if any BatchNorm stays. Implies --float-only."),

@@ -17,7 +17,7 @@ _STYLES: dict[str, dict[str, Any]] = {"bold": {"bold": True}, "dim": {"dim": Tru
 
 
 def say(text: str, style: str = "", err: bool = False, width: int | None = None) -> None:
-    """Print one line. `style` has the words "bold", "dim" or a colour, and shows only on a terminal."""
+    """Print one line. `style` has the words "bold", "dim" or a color, and shows only on a terminal."""
     encoding = (sys.stderr if err else sys.stdout).encoding
     line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     if width and len(line) > width:  # the two ends of a name or a sentence tell the most

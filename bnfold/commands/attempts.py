@@ -12,7 +12,7 @@ from bnfold.check.baseline import Checking as Checking
 from bnfold.check.rewrites import check
 from bnfold.check.rewrites.blame import Fault, narrowed
 from bnfold.check.rewrites.boundaries import Boundaries
-from bnfold.commands.summary import summarise
+from bnfold.commands.summary import summarize
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.encode import in_memory, in_pieces, length, weight_bytes
 from bnfold.files.load import Document, ModelFile, reopen
@@ -23,7 +23,7 @@ from bnfold.graph.editing.history import Rewrite
 from bnfold.graph.interface import unlist_weights
 from bnfold.graph.nodes import all_nodes
 from bnfold.reports import FoldReport
-from bnfold.rewrite.optimise import Log, optimise
+from bnfold.rewrite.optimize import Log, optimize
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.prepare import prepare
 
@@ -63,10 +63,10 @@ class _Attempt:
         self.notes += notes
 
     @collector_paused()
-    def optimise(self, left_out: Sequence[Fault] = ()) -> Log:
+    def optimize(self, left_out: Sequence[Fault] = ()) -> Log:
         _log.info("folding")
         excluded = {rewrite.id: fault.reason for fault in left_out for rewrite in fault.suspects}
-        log = optimise(self.document.model, self.analysis, self.options, excluded)
+        log = optimize(self.document.model, self.analysis, self.options, excluded)
         self.notes += [*_notes_on(left_out), *log.notes]
         return log
 
@@ -82,7 +82,7 @@ class _Attempt:
 
     def report(self, log: Log, size: int) -> FoldReport:
         nodes = (self._nodes_before, _count_nodes(self.document.model))
-        return summarise(log, nodes, (self.document.file.size, size), self.notes)
+        return summarize(log, nodes, (self.document.file.size, size), self.notes)
 
 
 def rewrite(
@@ -92,7 +92,7 @@ def rewrite(
     attempt = _Attempt(document, options)
     if checking is None:
         attempt.prepare()
-        report, file = attempt.write(attempt.optimise(), draft)
+        report, file = attempt.write(attempt.optimize(), draft)
         return _gated(report, options), file
     baseline, notes = _prepare_with_baseline(attempt, checking)
 
@@ -123,7 +123,7 @@ def rewrite(
 @collector_paused()
 def _checked(attempt: _Attempt, left_out: Sequence[Fault], baseline: Baseline, draft: Draft | None) -> _Checked:
     boundaries = Boundaries(attempt.document.model)
-    log = attempt.optimise(left_out)
+    log = attempt.optimize(left_out)
     report, file = attempt.write(log, draft)
     if not left_out:
         _gated(report, attempt.options)  # no need to wait for the check
@@ -136,7 +136,7 @@ def dry_run(document: Document, options: Options) -> FoldReport:
     """What `rewrite` would report, with nothing run or written."""
     besides_weights = document.file.size - weight_bytes(document.model)
     (attempt := _Attempt(document, options)).prepare()
-    log = attempt.optimise()
+    log = attempt.optimize()
     if document.file.data_files:
         return _gated(attempt.report(log, besides_weights + weight_bytes(document.model)), options)
     return _gated(attempt.report(log, length(in_pieces(document.model, document.extras))), options)

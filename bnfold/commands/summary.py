@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bnfold.reports import Census, FoldReport
-from bnfold.rewrite.optimise import Log
+from bnfold.rewrite.optimize import Log
 
 
-def summarise(log: Log, nodes: tuple[int, int], sizes: tuple[int, int], notes: Sequence[str]) -> FoldReport:
+def summarize(log: Log, nodes: tuple[int, int], sizes: tuple[int, int], notes: Sequence[str]) -> FoldReport:
     """`nodes` and `sizes` are those of the original and of the result."""
     batchnorms = (len(log.batchnorms), sum(outcome.action == "kept" for outcome in log.batchnorms))
     before, after = map(Census, batchnorms, nodes, sizes, *zip(log.before, log.after, strict=True))

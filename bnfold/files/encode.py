@@ -41,7 +41,7 @@ def in_memory(model: ir.Model, extras: onnx.ModelProto | None = None) -> memoryv
 
 
 def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path | None = None) -> list[Piece]:
-    """The bytes of the model's file. Serialising it whole would hold three more copies of the weights."""
+    """The bytes of the model's file. Serializing it whole would hold three more copies of the weights."""
     weights = model.graph.initializers
     large = {name: t for name, value in weights.items() if (t := value.const_value) and _is_own_piece(t)}
     for name, tensor in large.items():  # onnx-ir is to write all about them but their data

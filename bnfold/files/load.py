@@ -30,7 +30,7 @@ logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A serialised model, with the files that hold its external data."""
+    """A serialized model, with the files that hold its external data."""
 
     name: str
     source: bytes | memoryview | Path

@@ -16,13 +16,13 @@ _PLAIN = frozenset(ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT",
 
 class Operator(NamedTuple):
     op_type: str
-    settings: tuple[tuple[str, ir.AttributeType, Any], ...]  # tensors and types are serialised, to be compared
+    settings: tuple[tuple[str, ir.AttributeType, Any], ...]  # tensors and types are serialized, to be compared
     outputs: tuple[bool, ...]  # which are asked for
 
     @classmethod
     def of(cls, node: ir.Node) -> "Operator":
         settings = [
-            (name, attr.type, attr.value if attr.type in _PLAIN else _serialised(attr))
+            (name, attr.type, attr.value if attr.type in _PLAIN else _serialized(attr))
             for name, attr in sorted(node.attributes.data.items())
         ]
         return cls(node.op_type, tuple(settings), tuple([bool(output.name) for output in node.outputs]))
@@ -47,7 +47,7 @@ def _proto(operator: Operator, inputs: tuple[bool, ...]) -> onnx.NodeProto:
     return node
 
 
-def _serialised(attr: ir.Attr) -> bytes:
+def _serialized(attr: ir.Attr) -> bytes:
     proto = ir.serde.serialize_attribute(attr) if attr.value is not None else onnx.AttributeProto(name=attr.name)
     if proto.HasField("t"):
         proto.t.ClearField("name")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from bnfold.algebra.dims import Dim, Open, Shape, fixed, unknown
+from bnfold.algebra.dims import Dim, Shape, Symbolic, fixed, unknown
 
 
 class Info(NamedTuple):
@@ -40,7 +40,9 @@ def with_symbols_of(old: Info, new: Info) -> Info:
     pairs = zip(old.shape, new.shape, strict=True)
     return Info(
         new.dtype,
-        tuple(a if isinstance(a, Open) and isinstance(b, Open) and a.factor == b.factor else b for a, b in pairs),
+        tuple(
+            a if isinstance(a, Symbolic) and isinstance(b, Symbolic) and a.factor == b.factor else b for a, b in pairs
+        ),
     )
 
 
@@ -56,4 +58,4 @@ def meet(shape: Shape, demand: Sequence[Dim | None]) -> Shape:
     """A shape with those open sizes filled in that something demands."""
     if len(shape) != len(demand):
         return shape
-    return tuple(b if isinstance(a, Open) and isinstance(b, int) else a for a, b in zip(shape, demand, strict=True))
+    return tuple(b if isinstance(a, Symbolic) and isinstance(b, int) else a for a, b in zip(shape, demand, strict=True))

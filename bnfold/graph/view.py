@@ -19,7 +19,7 @@ from bnfold.graph.ops.layers import LAYERS, read_layer
 from bnfold.graph.ops.layouts import output_axis
 from bnfold.graph.ops.maps import MapNode, read_arithmetic, read_norm, read_sign
 from bnfold.graph.ops.projections import data_index, is_projection, read_projection, weights_of
-from bnfold.graph.ops.quantised import Narrow, quantiser_of
+from bnfold.graph.ops.quantized import Narrow, quantizer_of
 from bnfold.graph.refusal import Refusal
 from bnfold.graph.storage import is_narrow, would_grow
 
@@ -75,7 +75,7 @@ class ModelView:
 
     def _read_layer(self, node: ir.Node) -> Linear:
         layer = (read_projection if is_projection(self.analysis, node) else read_layer)(self.analysis, node)
-        if quantiser_of(node) or is_narrow(self.analysis, weights_of(self.analysis, node)):
+        if quantizer_of(node) or is_narrow(self.analysis, weights_of(self.analysis, node)):
             return replace(layer, weights=Narrow(layer.weights.read, layer.weights.shape, output_axis(node)))
         return layer
 

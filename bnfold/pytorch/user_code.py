@@ -60,7 +60,7 @@ class Definition:
     """A class or function, with the other names of the module that it was found in."""
 
     target: Callable[..., Any]
-    neighbours: dict[str, Any]
+    neighbors: dict[str, Any]
 
 
 def find(spec: str, for_workers: bool = False) -> Definition:
@@ -107,7 +107,7 @@ def imported_files() -> list[str | None]:
 
 
 def _run_file(path: Path, for_workers: bool) -> ModuleType:
-    """Import a file by its path, so that both its absolute and its relative imports find their neighbours."""
+    """Import a file by its path, so that both its absolute and its relative imports find their neighbors."""
     if not path.is_file():
         raise BadInput(f"cannot import {path}: there is no such file")
     path = path.resolve()

@@ -32,8 +32,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class BenchReport:
-    optimiser_on: Timing
-    optimiser_off: Timing
+    KEEPnKEEP: Timing
+    KEEPffKEEP: Timing
     provider: str
     threads: int
     input_shapes: Shapes

@@ -79,7 +79,7 @@ class Pass(ABC):
     def positions(self, value: ir.Value, axis: int) -> int:
         """How many numbers a tensor has in each channel. Where sizes are open, it is for inputs of a usual size."""
         if not (shape := fixed(self.analysis.shape(value)) or fixed(self._nominal.shape(value))) or -axis > len(shape):
-            raise Blocked("works on a tensor whose size is not known", Cause.OPEN)
+            raise Blocked("works on a tensor whose size is not known", Cause.DYNAMIC)
         return math.prod(shape) // max(shape[axis], 1)
 
     @abstractmethod

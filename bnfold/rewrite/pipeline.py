@@ -5,7 +5,7 @@ from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.as_conv import AsConv
 from bnfold.rewrite.passes.fold_maps import FoldMaps
 from bnfold.rewrite.passes.merge import MergeBranches
-from bnfold.rewrite.passes.merge.equalise import EqualiseMerged
+from bnfold.rewrite.passes.merge.equalize import EqualizeMerged
 from bnfold.rewrite.passes.reorder_channels import ReorderChannels
 from bnfold.rewrite.passes.shrink.chains import JoinLayers
 from bnfold.rewrite.passes.shrink.channels import RemoveChannels
@@ -29,5 +29,5 @@ def stages(options: Options) -> list[list[type[Pass]]]:
     }
     shrinking = folding | dict.fromkeys([RemoveChannels, PoolFirst, EnlargeLast, JoinLayers], options.shrink)
     finishing = shrinking | {SkipConstantFilters: options.shrink}
-    targeting = {EqualiseMerged: options.merge and not options.float_only, AsConv: options.as_conv}
+    targeting = {EqualizeMerged: options.merge and not options.float_only, AsConv: options.as_conv}
     return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, targeting)]

@@ -9,7 +9,7 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import BATCHNORM, all_nodes, name_of
 from bnfold.graph.preparing.functions import count_expanded, inline_functions
 from bnfold.graph.preparing.opsets import convert_opset
-from bnfold.rewrite.optimise import optimise
+from bnfold.rewrite.optimize import optimize
 from bnfold.rewrite.options import Options
 
 
@@ -41,7 +41,7 @@ def _gains_from_inlining(model: ir.Model, options: Options, copy: Callable[[], i
         trial = copy()
         if inline:
             inline_functions(trial)
-        optimise(trial, Analysis(trial), options, {})
+        optimize(trial, Analysis(trial), options, {})
         return count_expanded(trial)[BATCHNORM]
 
     if not model.functions:

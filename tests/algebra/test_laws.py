@@ -84,14 +84,14 @@ def test_a_shift_does_not_pass_padding(rng):
 
 
 def test_a_batchnorm_absorbs_a_map_on_either_side(rng, x):
-    def normalised(norm, x):
+    def normalized(norm, x):
         gamma, beta, mean, variance = map(torch.tensor, norm.arrays(np.dtype(np.float64)))
         return torch.nn.functional.batch_norm(torch.tensor(x), mean, variance, gamma, beta, eps=0.1).numpy()
 
     norm, step = Norm.of(*rng.uniform(0.5, 2, (4, CHANNELS)), 0.1, -3), any_map(rng)
-    assert same(normalised(norm, x), norm.map(x))
-    assert same(normalised(norm.before(step), x), norm.map(step(x)))
-    assert same(normalised(norm.after(step), x), step(norm.map(x)))
+    assert same(normalized(norm, x), norm.map(x))
+    assert same(normalized(norm.before(step), x), norm.map(step(x)))
+    assert same(normalized(norm.after(step), x), step(norm.map(x)))
 
 
 def test_layers_in_a_row(rng, x):

@@ -167,33 +167,33 @@ def test_inputs_and_outputs_pair_by_position(cli, tmp_path):
     assert cli("verify", "first.onnx", "renamed.onnx", "--by-position").exit_code == 0
 
 
-def test_a_model_that_fails_only_with_the_optimiser_on_differs(monkeypatch):
+def test_a_model_that_fails_only_with_the_optimizer_on_differs(monkeypatch):
     model, other = build(conv_bn), bnfold.fold(build(conv_bn)).model
     start = Runtime._start
 
     def refusing(runtime, data, options):
-        assert not (runtime.optimise and b"BatchNormalization" not in data), "refused"
+        assert not (runtime.optimize and b"BatchNormalization" not in data), "refused"
         return start(runtime, data, options)
 
     monkeypatch.setattr(Runtime, "_start", refusing)
-    assert "with its optimiser on" in bnfold.verify(model, other).reason
+    assert "with its optimizer on" in bnfold.verify(model, other).reason
     assert bnfold.verify(other, other).equivalent
     assert "broke the model" in bnfold.fold(model).kept[0].detail
 
 
-def test_a_model_that_gives_other_numbers_only_with_the_optimiser_on_differs(monkeypatch):
+def test_a_model_that_gives_other_numbers_only_with_the_optimizer_on_differs(monkeypatch):
     model, other = build(conv_bn), bnfold.fold(build(conv_bn)).model
     start = Runtime._start
 
     def miscomputing(runtime, data, options):
-        if runtime.optimise and b"BatchNormalization" not in data:
+        if runtime.optimize and b"BatchNormalization" not in data:
             wrong = onnx.load_from_string(data)
             wrong.graph.node[-1].op_type = "Abs"
             data = wrong.SerializeToString()
         return start(runtime, data, options)
 
     monkeypatch.setattr(Runtime, "_start", miscomputing)
-    assert "optimiser on, the first tensor that differs" in bnfold.verify(model, other).reason
+    assert "optimizer on, the first tensor that differs" in bnfold.verify(model, other).reason
     assert bnfold.verify(other, other).equivalent
     assert [kept.name for kept in bnfold.fold(model).kept] == ["bn"]
 

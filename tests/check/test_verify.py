@@ -68,7 +68,7 @@ def test_a_mask_does_not_excuse_a_fault_before_a_softmax():
 
 HIDING = {
     "a mask": lambda g, y: g.Add(y, np.array([0, 0, 0, 0, 0, -1e9])),
-    "large neighbours": lambda g, y: g.Concat(y, g.Mul(g.input("batch", 6), 1e5), axis=1),
+    "large neighbors": lambda g, y: g.Concat(y, g.Mul(g.input("batch", 6), 1e5), axis=1),
     "a selection of nothing": lambda g, y: g.Compress(y, g.Greater(g.input(6), 100.0), axis=1),
     "chance": lambda g, y: g.Multinomial(y),
 }

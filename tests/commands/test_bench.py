@@ -11,7 +11,7 @@ import bnfold
 from bnfold.check.runtime import Runtime
 from bnfold.commands.bench import runner
 from bnfold.commands.bench.providers import CPU, Provider
-from bnfold.commands.bench.timing import summarise
+from bnfold.commands.bench.timing import summarize
 from bnfold.files.load import load
 
 
@@ -24,11 +24,11 @@ def test_bench_reports_both_settings_and_plots_any_name(cli, model, tmp_path):
     other = save(build(conv_bn), tmp_path / "_$\\frac$.onnx")
     report = cli("bench", model, other, "--threads", 2, "--provider", "CPU", "--plot", "p.svg", "--json").report
     assert (report["threads"], report["provider"]) == (2, "CPUExecutionProvider")
-    for timing in (report["optimiser_on"], report["optimiser_off"]):
+    for timing in (report["KEEPnKEEP"], report["KEEPffKEEP"]):
         assert 0 < timing["before"]["median_ms"] <= timing["before"]["p95_ms"]
         assert timing["interval"][0] <= timing["speedup"] <= timing["interval"][1]
     assert "_$\\frac$.onnx" in (tmp_path / "p.svg").read_text()
-    assert "Optimiser" in cli("fold", model, "--bench").stdout
+    assert "Optimizer" in cli("fold", model, "--bench").stdout
 
 
 def timings(speedup, noise):
@@ -41,13 +41,13 @@ def timings(speedup, noise):
     [(2, "faster"), (0.8, "slower"), (1, "no measurable difference"), (1.01, "no measurable difference")],
 )
 def test_verdicts_on_known_timings(speedup, verdict):
-    timing = summarise(timings(speedup, noise=0.05))
+    timing = summarize(timings(speedup, noise=0.05))
     assert timing.verdict == verdict and timing.interval[0] < speedup < timing.interval[1]
 
 
 @pytest.mark.parametrize(("speedup", "minimum", "status"), [(0.99, 1.0, 0), (0.8, 1.0, 1), (2, 1.5, 0), (2, 3, 1)])
 def test_the_gate_trips_on_a_shortfall_and_not_on_noise(cli, model, monkeypatch, speedup, minimum, status):
-    monkeypatch.setattr("bnfold.commands.bench.race", lambda *_: summarise(timings(speedup, noise=0.05)))
+    monkeypatch.setattr("bnfold.commands.bench.race", lambda *_: summarize(timings(speedup, noise=0.05)))
     assert cli("bench", model, model, "--min-speedup", minimum).exit_code == status
 
 
@@ -58,7 +58,7 @@ def test_another_exporters_names(cli, model, tmp_path):
 
 
 def test_nodes_are_counted_by_provider(model):
-    timing = bnfold.bench(model, bnfold.fold(model).model).optimiser_off
+    timing = bnfold.bench(model, bnfold.fold(model).model).KEEPffKEEP
     assert (timing.before.nodes, timing.after.nodes, timing.after.on_device) == ({CPU: 3}, {CPU: 2}, False)
 
 

@@ -69,8 +69,8 @@ def test_folded_preprocessing_takes_raw_input(inputs):
     net, mean, std = sequential(), [120.0, 110.0, 100.0], [50.0, 60.0, 70.0]
     report = bnfold.export(net, inputs=inputs, fold=True, input_mean=mean, input_std=std, reverse_channels=True)
     pixels = 255 * torch.rand(3, 3, 8, 8)
-    normalised = (pixels.flip(1) - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
-    assert_close(run(report.model, pixels)["output"], net(normalised))
+    normalized = (pixels.flip(1) - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+    assert_close(run(report.model, pixels)["output"], net(normalized))
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,16 @@ from graphs import BN, Builder, build, error, folded, left, session
 import bnfold
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.history import RewriteId
-from bnfold.rewrite.optimise import optimise
+from bnfold.rewrite.optimize import optimize
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.fold_maps import FoldMaps
 from bnfold.rewrite.passes.fold_maps.plan import BUDGETS, Plan
 
 
-def optimised(recipe, excluded=()):
+def optimized(recipe, excluded=()):
     model = ir.from_proto(build(recipe))
     analysis = Analysis(model)
-    return model, analysis, optimise(model, analysis, Options(), dict.fromkeys(excluded, "failed"))
+    return model, analysis, optimize(model, analysis, Options(), dict.fromkeys(excluded, "failed"))
 
 
 def everything(g):
@@ -37,9 +37,9 @@ def test_each_counter():
 
 
 def test_each_rewrite_can_be_left_out_by_itself():
-    *_, log = optimised(everything)
+    *_, log = optimized(everything)
     for rewrite in log.rewrites:
-        model, _, without = optimised(everything, [rewrite.id])
+        model, _, without = optimized(everything, [rewrite.id])
         assert (
             rewrite.id not in [each.id for each in without.rewrites] and len(without.rewrites) >= len(log.rewrites) - 2
         )
@@ -47,7 +47,7 @@ def test_each_rewrite_can_be_left_out_by_itself():
 
 
 def test_a_rewrite_that_is_left_out_bars_its_node_from_no_other():
-    *_, log = optimised(lambda g: g.conv(g.Tanh(g.bn(g.bn(g.Tanh(g.image()))))), [RewriteId(FoldMaps.name, 1)])
+    *_, log = optimized(lambda g: g.conv(g.Tanh(g.bn(g.bn(g.Tanh(g.image()))))), [RewriteId(FoldMaps.name, 1)])
     assert [(each.action, each.detail[:22]) for each in log.batchnorms] == [
         ("kept", "it failed"),
         ("folded", f"into {BN}"[:22]),
@@ -55,7 +55,7 @@ def test_a_rewrite_that_is_left_out_bars_its_node_from_no_other():
 
 
 def test_shapes_stay_true_as_the_graph_changes():
-    model, analysis, _ = optimised(everything)
+    model, analysis, _ = optimized(everything)
     values, proto = [node.outputs[0] for node in model.graph], ir.to_proto(model)
     proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in values[:-1])
     shapes = {output.name: tuple(output.shape) for output in session(proto).get_outputs()}

@@ -56,7 +56,7 @@ def test_expanded_weights_merge_like_any_others():
     assert left(folded(NARROW["branches"], expand_weights=True)) == "Conv"
 
 
-def test_quantised_weights_are_not_expanded():
+def test_quantized_weights_are_not_expanded():
     def recipe(g):
         integers = g.const(g.rng.integers(-127, 128, (WIDTH, WIDTH, 1, 1)), np.int8)
         return g.Conv(image(g), g.DequantizeLinear(integers, 0.01))

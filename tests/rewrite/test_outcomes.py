@@ -32,7 +32,7 @@ ACTIONS = {
     "in a branch": (lambda g: g.Add(g.conv(x := g.image()), mul_add(g, x)), ["merged"]),
     "after SiLU": (lambda g: mul_add(g, g.Mul(x := g.image(), g.Sigmoid(x))), ["kept"]),
     "scalars": (lambda g: mul_add(g, g.conv(g.image()), ()), []),
-    "input normalisation": (lambda g: g.Div(g.Sub(g.image(), g.normal(6, 1, 1)), g.positive(6, 1, 1)), []),
+    "input normalization": (lambda g: g.Div(g.Sub(g.image(), g.normal(6, 1, 1)), g.positive(6, 1, 1)), []),
     "LayerNorm": (lambda g: mul_add(g, layer_norm(g, g.image())), []),
     "GroupNorm": (lambda g: mul_add(g, group_norm(g, g.image())), []),
     "Caffe's Scale": (lambda g: mul_add(g, g.bn(g.conv(g.image()))), ["folded"]),

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from bnfold.check.baseline import Baseline
 from bnfold.check.compare.findings import Finding, verdict
 from bnfold.check.inputs import Sample
-from bnfold.check.optimiser import compare_optimised, compare_outputs
+from bnfold.check.optimizer import compare_optimized, compare_outputs
 from bnfold.check.rewrites.blame import Fault
 from bnfold.check.rewrites.boundaries import Boundaries
 from bnfold.check.rewrites.stretches import compare_in_stretches
@@ -78,7 +78,7 @@ def _check(
 
 
 def _whole(baseline: Baseline, file: ModelFile, samples: list[Feeds], wanted: list[Tensors]) -> list[Finding]:
-    if findings := compare_optimised(baseline, file, samples, wanted):
+    if findings := compare_optimized(baseline, file, samples, wanted):
         return findings
     got = Program(file, baseline.runtime).piece(baseline.outputs).run(samples)
     return compare_outputs(baseline, samples, wanted, got)

@@ -31,7 +31,7 @@ class RunFailed(CouldNotVerify):
 @dataclass(frozen=True)
 class Runtime:
     custom_ops: tuple[str | os.PathLike[str], ...] = ()
-    optimise: bool = False
+    optimize: bool = False
     threads: int = 0  # all cores
     pools_memory: bool = True  # which pays only in a session that runs many times
 
@@ -59,7 +59,7 @@ class Runtime:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = self.pools_memory
         # Threads that spin would take time from whichever session runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if not self.optimise:
+        if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if file.folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.folder))

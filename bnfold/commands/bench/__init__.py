@@ -36,7 +36,7 @@ def bench(
     seed: int = 0,
     custom_ops: Libraries = (),
 ) -> BenchReport:
-    """Time two models. Raises CheckFailed if the speed-up with the optimiser on is clearly below `min_speedup`."""
+    """Time two models. Raises CheckFailed if the speed-up with the optimizer on is clearly below `min_speedup`."""
     if threads < 1:
         raise BadInput(f"--threads must be 1 or more, not {threads}")
     if min_speedup is not None and not 0 < min_speedup < math.inf:
@@ -54,7 +54,7 @@ def bench(
     report = measure(first, second.file, runtime, input_shapes, inputs, seed, names)
     if plot is not None:
         plotting.draw(report, (first.file.name, second.file.name), Path(plot))
-    timing = report.optimiser_on
+    timing = report.KEEPnKEEP
     if min_speedup is not None and timing.interval[1] * NOISE < min_speedup:
         raise CheckFailed(f"the speed-up of {timing.speedup:.2f}x is below --min-speedup {min_speedup:g}", report)
     return report
@@ -74,5 +74,5 @@ def measure(
     feeds = feeder.example(runtime.open(original.file))
     renamed = {other_names.get(name, name): array for name, array in feeds.items()}
     contestants = [Contestant(original.file, feeds), Contestant(other, renamed)]
-    on, off = (race(contestants, replace(runtime, optimise=flag)) for flag in (True, False))
+    on, off = (race(contestants, replace(runtime, optimize=flag)) for flag in (True, False))
     return BenchReport(on, off, runtime.on.name, runtime.threads, {name: array.shape for name, array in feeds.items()})

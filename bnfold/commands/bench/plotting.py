@@ -12,7 +12,7 @@ from bnfold.reports import BenchReport
 from bnfold.text import printable
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
-_COLOURS = {"before": "tab:gray", "after": "tab:blue"}
+_COLORS = {"before": "tab:gray", "after": "tab:blue"}
 
 
 def check_format(path: Path) -> None:
@@ -22,21 +22,21 @@ def check_format(path: Path) -> None:
 
 def draw(report: BenchReport, names: tuple[str, str], path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
-    timings = {"on": report.optimiser_on, "off": report.optimiser_off}
+    timings = {"on": report.KEEPnKEEP, "off": report.KEEPffKEEP}
     for axes, (state, timing) in zip(figure.subplots(1, 2), timings.items(), strict=True):
         latencies = (timing.before, timing.after)
         # The slowest runs go into the last bin, as a few of them would squash the rest.
         low, high = min(min(each.runs_ms) for each in latencies), 1.1 * max(each.p95_ms for each in latencies)
         bins = min(max(len(timing.before.runs_ms), 20), 80)
         axes.locator_params("y", integer=True)
-        for (role, colour), name, latency in zip(_COLOURS.items(), names, latencies, strict=True):
+        for (role, color), name, latency in zip(_COLORS.items(), names, latencies, strict=True):
             label = f"{role}, {printable(Path(name).name)}: median {latency.median_ms:.3g} ms"
-            axes.hist(np.minimum(latency.runs_ms, high), bins, range=(low, high), color=colour, alpha=0.6, label=label)
-            axes.axvline(latency.median_ms, color=colour, linewidth=1)
+            axes.hist(np.minimum(latency.runs_ms, high), bins, range=(low, high), color=color, alpha=0.6, label=label)
+            axes.axvline(latency.median_ms, color=color, linewidth=1)
         axes.set(
             xlabel="latency (ms); the last bar holds all slower runs",
             ylabel="runs",
-            title=f"Optimiser {state}: {timing.speedup:.2f}x, {timing.verdict}",
+            title=f"Optimizer {state}: {timing.speedup:.2f}x, {timing.verdict}",
         )
         for text in axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False).get_texts():
             text.set_parse_math(False)

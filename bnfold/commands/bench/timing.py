@@ -37,12 +37,12 @@ class Contestant:
 def race(contestants: Sequence[Contestant], runtime: ProviderRuntime) -> Timing:
     blocks = []
     for number in range(_BLOCKS):
-        _log.info("timing with the optimiser %s (%d of %d)", "on" if runtime.optimise else "off", number + 1, _BLOCKS)
+        _log.info("timing with the optimizer %s (%d of %d)", "on" if runtime.optimize else "off", number + 1, _BLOCKS)
         order = -1 if number % 2 else 1
         runners: list[Runner] = []  # lets the last block's sessions go first
         runners += (Runner(runtime.open(each.file), each.feeds) for each in contestants[::order])
         blocks.append(_time_block(runners)[:, ::order])
-    timing = summarise(blocks)
+    timing = summarize(blocks)
     before, after = (
         replace(latency, nodes=nodes_by_provider(runner.session), on_device=runner.on_device)
         for latency, runner in zip((timing.before, timing.after), runners[::order], strict=True)
@@ -65,7 +65,7 @@ def _time_block(runners: list[Runner]) -> Array:
     return np.array(rounds)
 
 
-def summarise(blocks: list[Array]) -> Timing:
+def summarize(blocks: list[Array]) -> Timing:
     ratios = np.array([np.median(np.log(block[:, 0] / block[:, 1])) for block in blocks])
     margin = _STUDENT_T * ratios.std(ddof=1) / math.sqrt(len(ratios))
     low, speedup, high = np.exp(ratios.mean() + np.array([-margin, 0, margin])).tolist()

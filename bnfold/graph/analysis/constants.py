@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from bnfold import limits
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Open, fixed, product
+from bnfold.algebra.dims import Symbolic, fixed, product
 from bnfold.errors import BadInput
 from bnfold.graph.analysis.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
-from bnfold.graph.analysis.open_sizes import FOLLOWED, OpenSizes
+from bnfold.graph.analysis.symbolic_shapes import FOLLOWED, SymbolicShapes
 from bnfold.graph.nodes import attribute, describe, op, peeks, required
 from bnfold.graph.operators import RANDOM, Operator
 from bnfold.graph.shapes import Info
@@ -39,9 +39,9 @@ class Constants:
 
     def __init__(self, opset: int, infos: Mapping[ir.Value, Info]) -> None:
         self.recipes: dict[ir.Value, Recipe] = {}
-        self.open_sizes: dict[ir.Value, Array] = {}
+        self.symbolic_shapes: dict[ir.Value, Array] = {}
         self._too_large: set[ir.Value] = set()
-        self._opset, self._infos, self._follower, self._computed_bytes = opset, infos, OpenSizes(), 0
+        self._opset, self._infos, self._follower, self._computed_bytes = opset, infos, SymbolicShapes(), 0
 
     def store(self, value: ir.Value, tensor: ir.TensorProtocol, exact: Callable[[], Array] | None) -> None:
         kept: list[Array] = []
@@ -56,16 +56,16 @@ class Constants:
 
     def is_known(self, value: ir.Value | None) -> bool:
         """Whether a tensor is constant, or a shape with open sizes."""
-        return value in self.recipes or value in self.open_sizes
+        return value in self.recipes or value in self.symbolic_shapes
 
     def forget(self, value: ir.Value) -> bool:
         """Returns whether anything was known."""
-        return bool(self.recipes.pop(value, None)) | (self.open_sizes.pop(value, None) is not None)
+        return bool(self.recipes.pop(value, None)) | (self.symbolic_shapes.pop(value, None) is not None)
 
     def sizes(self, value: ir.Value | None, of_any_type: bool = False) -> Array | None:
         """The contents of a tensor that may decide a shape."""
         if value not in self.recipes or not value:
-            return self.open_sizes.get(value) if value else None
+            return self.symbolic_shapes.get(value) if value else None
         info = self._infos[value]
         is_wanted = (of_any_type or info.dtype in _SIZE_TYPES) and _elements(info) <= _LONGEST_SHAPE
         return self.recipes[value].read() if is_wanted else None
@@ -79,7 +79,7 @@ class Constants:
         if all(value in self.recipes or value in self._too_large for value in inputs):
             return self._learn_constant(node, inputs, outputs) if inputs else []
         if op(node) in FOLLOWED and all(i.dtype in _SIZE_TYPES and _elements(i) <= _LONGEST_SHAPE for i in outputs):
-            return self._learn_open_sizes(node, outputs)
+            return self._learn_symbolic_shapes(node, outputs)
         return []
 
     def _learn_constant(self, node: ir.Node, inputs: list[ir.Value], outputs: Sequence[Info]) -> list[Array]:
@@ -108,7 +108,7 @@ class Constants:
             self.recipes[value] = Recipe(partial(_result, describe(node), compute, index, info), steps)
         return []
 
-    def _learn_open_sizes(self, node: ir.Node, outputs: Sequence[Info]) -> list[Array]:
+    def _learn_symbolic_shapes(self, node: ir.Node, outputs: Sequence[Info]) -> list[Array]:
         inputs = [self.sizes(value) for value in node.inputs]
         for index, value in enumerate(node.inputs):
             if value and inputs[index] is None:
@@ -128,8 +128,8 @@ class Constants:
 
     def _keep(self, node: ir.Node, arrays: Sequence[Array], outputs: Sequence[Info]) -> list[Array]:
         for value, array, info in zip(node.outputs, arrays, outputs, strict=False):
-            if array.dtype == object and any(isinstance(item, Open) for item in array.flat):
-                self.open_sizes[value] = array
+            if array.dtype == object and any(isinstance(item, Symbolic) for item in array.flat):
+                self.symbolic_shapes[value] = array
             else:
                 self.recipes[value] = Recipe(array.astype(info.dtype.numpy(), copy=False).view)
         return list(arrays)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Dim, Open, Shape, product, ratio, unknown
+from bnfold.algebra.dims import Dim, Shape, Symbolic, product, ratio, unknown
 from bnfold.graph.nodes import attribute, operand
 from bnfold.graph.ops.resize import crops, scales_index
 from bnfold.graph.ops.slices import cuts
@@ -85,7 +85,7 @@ def _scaled(dim: Dim, scale: float) -> Dim:
     """onnxruntime multiplies in float32 and onnx in float64, so that 10 times 1.3 is 13 to one and 12 to the other."""
     if not 0 < scale < 2**24:
         return unknown()
-    if isinstance(dim, Open):
+    if isinstance(dim, Symbolic):
         return dim * int(scale) if scale.is_integer() else unknown()
     return size if (size := int(dim * scale)) == int(np.float32(dim) * np.float32(scale)) else unknown()
 

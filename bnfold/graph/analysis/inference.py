@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Dim, Open, Shape, unknown
+from bnfold.algebra.dims import Dim, Shape, Symbolic, unknown
 from bnfold.graph.analysis.corrections import CORRECTIONS, Question
 from bnfold.graph.operators import Operator
 from bnfold.graph.ops.layouts import RECURRENT
@@ -26,7 +26,7 @@ class Invalid(Exception):
 
 def infer(opset: int, node: ir.Node, inputs: Sequence[Info | None], data: Sequence[Array | None]) -> list[Info]:
     """`data` holds the contents of the inputs that may decide a shape."""
-    names: dict[Open, str] = {}
+    names: dict[Symbolic, str] = {}
 
     def number(shape: Shape | None) -> tuple[int | str, ...] | None:
         if shape is None:

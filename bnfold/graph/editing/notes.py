@@ -1,4 +1,4 @@
-"""The file's notes on inner tensors (`value_info`). onnxruntime's optimiser believes them, however stale they are."""
+"""The file's notes on inner tensors (`value_info`). onnxruntime's optimizer believes them, however stale they are."""
 
 import onnx_ir as ir
 

@@ -59,7 +59,7 @@ def read_norm(analysis: Analysis, node: ir.Node) -> Norm:
     for name, value in zip(_PARAMETERS, filter(None, node.inputs[1:]), strict=True):
         if (array := analysis.constant(value)) is None:
             if op(value.producer()) == "DequantizeLinear":
-                raise Blocked(f"has a quantised {name}", Cause.QUANTISED)
+                raise Blocked(f"has a quantized {name}", Cause.QUANTIZED)
             cause = "is an input of the graph that callers can set" if value.is_graph_input() else "is not constant"
             raise Blocked(f"has a {name} that {cause}", Cause.VARIABLE)
         arrays.append(array)
@@ -70,7 +70,7 @@ def read_norm(analysis: Analysis, node: ir.Node) -> Norm:
     if not (variance.size and (least := variance.min()) >= 0 and least + epsilon > 0):
         raise Blocked("has a negative variance, or zero with no epsilon", Cause.DAMAGED)
     if len(shape := analysis.shape(required(node)) or ()) < 2:
-        raise Blocked("has an input of unknown rank", Cause.OPEN)
+        raise Blocked("has an input of unknown rank", Cause.DYNAMIC)
     return Norm.of(gamma, beta, mean, variance, epsilon, axis=1 - len(shape))
 
 

@@ -19,7 +19,7 @@ class Padding(NamedTuple):
 def padding_of(analysis: Analysis, node: ir.Node) -> Padding:
     rank = len(analysis.shape(required(node)) or ())
     if not rank or not all(analysis.is_constant(value) for value in node.inputs[1:] if value):
-        raise Blocked("has settings that are computed at run time", Cause.OPEN)
+        raise Blocked("has settings that are computed at run time", Cause.DYNAMIC)
     pads, fill, axes = (analysis.constant(operand(node, index)) for index in (1, 2, 3))
     axes, pads = np.arange(rank) if axes is None else np.ravel(axes), np.ravel(attribute(node, "pads", pads))
     if len(pads) != 2 * len(axes) or not all(-rank <= axis < rank for axis in axes.tolist()) or pads.dtype.kind != "i":

@@ -11,14 +11,14 @@ from bnfold.algebra.window import Taps, Window
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import op, operand, required
 from bnfold.graph.ops.layouts import RECURRENT
-from bnfold.graph.ops.quantised import quantiser_of
+from bnfold.graph.ops.quantized import quantizer_of
 from bnfold.graph.storage import is_narrow
 
 
 def data_index(analysis: Analysis, node: ir.Node) -> int:
     """Which of a layer's first two inputs is its data. The other is its weights."""
     is_left = op(node) == "MatMul" and analysis.is_constant(node.inputs[0])
-    return int(is_left and not analysis.is_constant(node.inputs[1]) and quantiser_of(node) is None)
+    return int(is_left and not analysis.is_constant(node.inputs[1]) and quantizer_of(node) is None)
 
 
 def weights_of(analysis: Analysis, node: ir.Node) -> ir.Value:
@@ -41,7 +41,7 @@ def read_projection(analysis: Analysis, node: ir.Node) -> Linear:
         view, window = (1, shape[0] * shape[1], shape[2]), Window(())
         return Linear(Weights(lambda: stored().reshape(view), view), window, _biases(analysis, node)[:, 0].ravel())
     if len(analysis.shape(required(node, 1)) or ()) < 2:
-        raise Blocked("has an input that may be a vector", Cause.OPEN)
+        raise Blocked("has an input that may be a vector", Cause.DYNAMIC)
     if is_narrow(analysis, weight):
         raise Blocked("has weights of a narrow type on the left, which would make the file larger", Cause.LARGER)
     # It mixes rows, as a pointwise convolution along the last axis does.

@@ -23,7 +23,7 @@ def batchnorm_ending_at(analysis: Analysis, node: ir.Node | None) -> list[ir.Nod
         parts.insert(0, node)
         source, sizes = required(node, found.operand), found.map.sizes
         node = source.producer() if sizes and sole_reader(source) else None
-    return parts if len(parts) > 1 and not _is_normalised(analysis, source) else []
+    return parts if len(parts) > 1 and not _is_normalized(analysis, source) else []
 
 
 def is_part_of_batchnorm(analysis: Analysis, node: ir.Node) -> bool:
@@ -38,8 +38,8 @@ def is_part_of_batchnorm(analysis: Analysis, node: ir.Node) -> bool:
     return False
 
 
-def _is_normalised(analysis: Analysis, value: ir.Value) -> bool:
-    """Whether a tensor comes from a normalisation, of which a scale and shift after it are the weight and bias."""
+def _is_normalized(analysis: Analysis, value: ir.Value) -> bool:
+    """Whether a tensor comes from a normalization, of which a scale and shift after it are the weight and bias."""
     while (node := value.producer()) is not None and op(node) in _LAYOUT:
         value = required(node)
     if node is None or op(node) not in _SCALES:

@@ -18,7 +18,7 @@ from bnfold.graph.nodes import BATCHNORM, op, readers
 from bnfold.graph.view import PRECISION_OF
 
 _CHANNELS_FIRST = frozenset({"Conv", "ConvTranspose", BATCHNORM, "InstanceNormalization"})
-_COLOURS = 3
+_COLORS = 3
 _LABELS = {"Sub": "input_mean", "Div": "input_std", "Gather": "reverse_channels"}
 
 
@@ -35,7 +35,7 @@ class Preprocessing:
     def of(cls, model: ir.Model, mean: Array, std: Array, reverse: bool) -> Preprocessing:
         """`mean` and `std` have one number, or one for each channel in the model's own order."""
         analysis, count = Analysis(model), max(mean.size, std.size)
-        value = _chosen_input(analysis, fed_inputs(model.graph), count if count > 1 else _COLOURS if reverse else None)
+        value = _chosen_input(analysis, fed_inputs(model.graph), count if count > 1 else _COLORS if reverse else None)
         dtype, shape = analysis.info(value)
         axis, tail = _channel_axis(analysis, value, count) if count > 1 or reverse else 0, len(shape or ())
         constants = {}
@@ -83,9 +83,9 @@ def _channel_axis(analysis: Analysis, value: ir.Value, count: int) -> int:
     axes = {1, len(shape) - 1} if len(shape) > 1 else set(range(len(shape)))
     if len(shape) > 1 and any(op(node) in _CHANNELS_FIRST for node in readers(value)):
         axes = {1}
-    elif len(shape) == 3 and count in (1, _COLOURS) and _COLOURS not in shape[1:]:
+    elif len(shape) == 3 and count in (1, _COLORS) and _COLORS not in shape[1:]:
         axes.add(0)
-    wanted = count if count > 1 or len(axes) == 1 else _COLOURS
+    wanted = count if count > 1 or len(axes) == 1 else _COLORS
     found = [axis for axis in axes if isinstance(shape[axis], int) and wanted in (1, shape[axis])]
     if len(found) == 1:
         return found[0]

@@ -21,7 +21,7 @@ class Architecture:
     name: str
     make: Callable[..., object]
     arguments: Arguments = field(default_factory=dict)
-    neighbours: Mapping[str, object] = field(default_factory=dict)  # the other names in the user's file
+    neighbors: Mapping[str, object] = field(default_factory=dict)  # the other names in the user's file
     loads_its_weights: bool = False
 
     def build(self) -> nn.Module:

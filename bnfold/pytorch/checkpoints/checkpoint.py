@@ -73,7 +73,7 @@ def _read(path: Path, network: Architecture | None, key: str | None, trust: bool
             raise BadInput(f"{network.name} finds its own weights, so leave --key out")
         module = network.build()
         return Checkpoint(module, network.name, None, sources.adopt(module, None), format="folder")
-    kind, content = formats.read(folders.weights_file(path), trust, network.neighbours if network else {})
+    kind, content = formats.read(folders.weights_file(path), trust, network.neighbors if network else {})
     return replace(_assemble(content, network, key, trust, borrowed=False), format=kind.value)
 
 

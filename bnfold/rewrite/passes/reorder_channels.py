@@ -14,7 +14,7 @@ from bnfold.graph.ops.layers import LAYERS
 from bnfold.graph.ops.layouts import output_axis
 from bnfold.graph.ops.maps import ARITHMETIC
 from bnfold.graph.ops.pad import padding_of
-from bnfold.graph.ops.quantised import quantiser_of
+from bnfold.graph.ops.quantized import quantizer_of
 from bnfold.rewrite.edit import Edit, New, Pass
 
 
@@ -54,7 +54,7 @@ class ReorderChannels(Pass):
         """Make a node take shuffled channels. Returns the shuffle of its result, if it has one."""
         self.model.check_editable(node)
         (axis, order), rank = shuffle, len(self.analysis.shape(required(node, index)) or ())
-        if op(node) in LAYERS and not (index or attribute(node, "transA") or quantiser_of(node)):
+        if op(node) in LAYERS and not (index or attribute(node, "transA") or quantizer_of(node)):
             if ((layer := self.model.layer(node)).axis, layer.groups) == (axis, 1):
                 self._reorder_weights(edit, node, layer, order)
                 return None

@@ -29,13 +29,13 @@ def prefixed(state, prefix):
 
 
 def training_checkpoint(net):
-    optimiser = torch.optim.Adam(net.parameters())
+    optimizer = torch.optim.Adam(net.parameters())
     net(torch.randn(2, 3, 8, 8)).sum().backward()
-    optimiser.step()
+    optimizer.step()
     return {
         "epoch": 3,
         "model": net.state_dict(),
-        "optimizer": optimiser.state_dict(),
+        "optimizer": optimizer.state_dict(),
         "args": argparse.Namespace(lr=0.1, folder=Path("runs")),
         "best": np.float64(0.9),
         "name": np.str_("run"),

@@ -43,7 +43,7 @@ def architecture(spec: str | None, folder: Path | None, arguments: Arguments) ->
         if home == source.name and (named := source.named(name, folder, arguments)):
             return named
     definition = find(spec)
-    return Architecture(spec, definition.target, arguments, definition.neighbours)
+    return Architecture(spec, definition.target, arguments, definition.neighbors)
 
 
 def preferred_key(content: object) -> str | None:

@@ -75,7 +75,7 @@ class Transformers(Source):
             elif key in ("architecture", "backbone") and isinstance(value, str) and ":" in value:
                 raise BadInput(f"config.json may not load anything, as the {key} '{value}' would")
             elif key == "quantization_config" and value:
-                raise BadInput(f"{folder} holds quantised weights, and only float models can be exported")
+                raise BadInput(f"{folder} holds quantized weights, and only float models can be exported")
         load = partial(self._load, kind, folder, config, may_leave_weights)
         return Architecture(f"transformers:{kind.__name__}", load, arguments, loads_its_weights=True)
 

@@ -52,7 +52,7 @@ class Ultralytics(Source):
             return None
         saved = content if isinstance(content, Mapping) else {}
         if saved.get("modelopt"):
-            raise BadInput("the checkpoint was trained for quantisation, which only Ultralytics' own export restores")
+            raise BadInput("the checkpoint was trained for quantization, which only Ultralytics' own export restores")
         with blaming("cannot read the Ultralytics checkpoint"):
             defaults = self.library().utils.DEFAULT_CFG_DICT
             settings = defaults | dict(saved.get("train_args") or getattr(module, "args", {}))

@@ -14,9 +14,9 @@ from bnfold.graph.refusal import Refusal
 from bnfold.rewrite.edit import Edit, Pass
 from bnfold.rewrite.passes.fold_maps import idioms
 from bnfold.rewrite.passes.fold_maps.dead_ends import DeadEnds
-from bnfold.rewrite.passes.fold_maps.placements import equalising, placements
+from bnfold.rewrite.passes.fold_maps.placements import equalizing, placements
 from bnfold.rewrite.passes.fold_maps.plan import BUDGETS, TOO_LONG, Plan, Sweep
-from bnfold.rewrite.passes.fold_maps.quantising import Harm, harm_of
+from bnfold.rewrite.passes.fold_maps.quantizing import Harm, harm_of
 
 Results = dict[Plan, Harm | Blocked]  # how each plan has ended
 
@@ -58,7 +58,7 @@ class FoldMaps(Pass):
 
     def _choose(self, node: ir.Node, found: MapNode) -> Finished:
         results = Results()
-        for ways in (placements, equalising):
+        for ways in (placements, equalizing):
             self._race((Plan(self._sweep, node, found.operand, *parts) for parts in ways(found.map)), results)
             if not (best := _least_harmful(results)) or best.harm.is_slight:
                 break

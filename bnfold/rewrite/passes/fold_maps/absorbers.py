@@ -13,7 +13,7 @@ from bnfold.graph.nodes import attribute, op, readers, required
 from bnfold.graph.ops.layers import needs_add
 from bnfold.graph.ops.maps import ARITHMETIC
 from bnfold.graph.ops.projections import data_index, weights_of
-from bnfold.graph.ops.quantised import Narrow
+from bnfold.graph.ops.quantized import Narrow
 from bnfold.graph.view import ModelView, Parameters
 from bnfold.rewrite.edit import Edge, Edit
 from bnfold.rewrite.growth import notes_on_copies

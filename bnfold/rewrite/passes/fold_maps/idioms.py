@@ -8,7 +8,7 @@ import onnx_ir as ir
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import op, readers
 from bnfold.graph.ops.maps import ARITHMETIC
-from bnfold.graph.ops.quantised import quantiser_of
+from bnfold.graph.ops.quantized import quantizer_of
 from bnfold.graph.view import ModelView
 
 _CURVES = frozenset({"Erf", "Tanh", "Sigmoid", "HardSigmoid", "Clip"})
@@ -79,8 +79,8 @@ def _is_by_attention(analysis: Analysis, node: ir.Node) -> bool:
     following = _only_reader(node)
     while op(following) == "Transpose" and following is not None:
         following = _only_reader(following)
-    neighbours = (n for n in (following, _source(analysis, node)) if n is not None)
-    return any(op(n) == "MatMul" and len(_variables(analysis, n)) == 2 and not quantiser_of(n) for n in neighbours)
+    neighbors = (n for n in (following, _source(analysis, node)) if n is not None)
+    return any(op(n) == "MatMul" and len(_variables(analysis, n)) == 2 and not quantizer_of(n) for n in neighbors)
 
 
 def _is_gate_factor(analysis: Analysis, node: ir.Node) -> bool:

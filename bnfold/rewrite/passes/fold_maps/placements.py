@@ -22,7 +22,7 @@ def placements(step: Affine) -> Iterator[Placement]:
         yield Affine(abs(scale)), Affine(sign, shift)
 
 
-def equalising(step: Affine) -> Iterator[Placement]:
+def equalizing(step: Affine) -> Iterator[Placement]:
     """Half of the scale each way, so that the ranges of neither side's channels spread far."""
     half = Affine(np.sqrt(np.where(step.scale == 0, 1, abs(step.scale))))
     rest = step.undoing(half)

@@ -32,7 +32,7 @@ _FIRST, _TRAVELLING, _ARRIVING, _LAST = range(4)
 _MOST_RETURNS = 4
 _JOINS = SUMS | {"Mul", "Concat"}
 _AMPLIFIERS = SUMS | {"Mul", "Div", "ReduceSum"}  # their results may be larger than any operand
-_QUANTISERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+_QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 
 
 class Sweep(NamedTuple):
@@ -154,7 +154,7 @@ class Plan:
         if (producer := value.producer()) is None:
             raise Blocked(f"reads '{value.name}', an input of its graph", Cause.INTERFACE)
         if not step.fits(self._analysis.shape(value)):
-            raise Blocked(f"broadcasts '{value.name}' along the channels, or its size there is open", Cause.OPEN)
+            raise Blocked(f"broadcasts '{value.name}' along the channels, or its size there is open", Cause.DYNAMIC)
         self.at = producer
         self._change(value, step)
         if reader is not self.start:
@@ -177,7 +177,7 @@ class Plan:
         if not step.is_finite:
             raise Blocked("would need a scale of zero undone")
         if not step.fits(self._analysis.shape(value)):
-            raise Blocked("gives a tensor whose size along the channels is not known", Cause.OPEN)
+            raise Blocked("gives a tensor whose size along the channels is not known", Cause.DYNAMIC)
         if self._adjacent_only and value not in (self.source, self.start.outputs[0]):
             raise Blocked("would give other values, which --adjacent-only rules out", Cause.OPTION)
         self.edit.changed[value] = None
@@ -208,8 +208,8 @@ class Plan:
         site = Site(self._model, node, forward, self._if_exact)
         if kind in ABSORBERS or (forward and kind in RECURRENT):
             return self._apply(node, self._absorbers.absorb(site, maps))
-        if node.op_type in _QUANTISERS:
-            raise Blocked("quantises an activation", Cause.QUANTISED)
+        if node.op_type in _QUANTIZERS:
+            raise Blocked("quantizes an activation", Cause.QUANTIZED)
         if kind not in RULES:
             raise Blocked("has no rule for a scale or a shift", Cause.INEXACT if kind else Cause.UNKNOWN)
         self._model.precision(node.outputs[0])

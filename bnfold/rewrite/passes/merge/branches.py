@@ -12,7 +12,7 @@ from bnfold.algebra.combine import chained, identity
 from bnfold.algebra.linear import Linear
 from bnfold.graph.nodes import SUMS, attribute, has_other_results, op, required, sole_reader
 from bnfold.graph.ops.layers import LAYERS, read_pool
-from bnfold.graph.ops.quantised import Narrow
+from bnfold.graph.ops.quantized import Narrow
 from bnfold.graph.view import ModelView
 
 _LAYERS_IN_A_BRANCH = 3

@@ -42,7 +42,7 @@ def groups_of(model: ModelView, source: ir.Value, branches: list[Branch]) -> lis
     layers = [layer for branch in branches for layer in branch.layers]
     axis = layers[0].axis if layers else 1 - len(shape)
     if not 0 < -axis <= len(shape) or not isinstance(channels := shape[axis], int):
-        raise Blocked("adds branches whose number of channels is not known", Cause.OPEN)
+        raise Blocked("adds branches whose number of channels is not known", Cause.DYNAMIC)
     alike: dict[object, Group] = {}
     obstacle = None
     for branch in branches:

@@ -23,7 +23,7 @@ def with_size(analysis: Analysis, target: ir.Value, place: int, size: int) -> Op
     pieces: list[Operand] = []
     for part in filter(None, concat.inputs if concat is not None and is_joined else [target]):
         if not (shape := fixed(analysis.shape(part))):
-            raise Blocked("has sizes that are computed at run time", Cause.OPEN)
+            raise Blocked("has sizes that are computed at run time", Cause.DYNAMIC)
         places = np.arange(shape[0])
         if place not in places:
             pieces.append(part)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Open, Shape
+from bnfold.algebra.dims import Shape, Symbolic
 from bnfold.graph.nodes import RESHAPES, attribute, op, required, sole_reader
 from bnfold.rewrite.edit import Edit, New
 from bnfold.rewrite.passes.tidy.base import Tidying
@@ -25,7 +25,7 @@ def target_for(old: Shape | None, new: Shape | None, may_infer: bool = False) ->
     if new is None or 0 in new:
         return None
     copied = {axis for axis, dim in enumerate(old or ()) if new[axis : axis + 1] == (dim,)}
-    target = [(0 if axis in copied else -1) if isinstance(dim, Open) else dim for axis, dim in enumerate(new)]
+    target = [(0 if axis in copied else -1) if isinstance(dim, Symbolic) else dim for axis, dim in enumerate(new)]
     is_sound = target.count(-1) <= 1 and (may_infer or not {0, -1} <= set(target))
     return np.array(target, np.int64) if is_sound else None
 

@@ -1,4 +1,4 @@
-"""After onnxruntime's quantiser, a folded model is about as accurate as the original."""
+"""After onnxruntime's quantizer, a folded model is about as accurate as the original."""
 
 from itertools import groupby
 
@@ -10,7 +10,7 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 
 import bnfold
 from bnfold.rewrite.passes import fold_maps
-from bnfold.rewrite.passes.fold_maps.quantising import harm_of
+from bnfold.rewrite.passes.fold_maps.quantizing import harm_of
 
 X = np.random.default_rng(1).standard_normal((512, 16), np.float32)
 SIZES = np.logspace(-1, 1.5, 16, dtype=np.float32)
@@ -58,8 +58,8 @@ def hidden(bias=0.0, sizes=1.0):
     return recipe
 
 
-def on_features(normalise):
-    return lambda g: g.dense(g.Relu(g.dense(normalise(g, g.input("batch", 16)), 16, 64)), 64, 32)
+def on_features(normalize):
+    return lambda g: g.dense(g.Relu(g.dense(normalize(g, g.input("batch", 16)), 16, 64)), 64, 32)
 
 
 HARMFUL = {
@@ -104,7 +104,7 @@ def test_a_batchnorm_straight_after_its_layer_is_never_held_back():
     assert not bnfold.inspect(build(lambda g: g.bn(g.conv(g.image()), variance=[0, 1, 100]))).kept
 
 
-def test_a_harmful_fold_is_not_weighed_again_when_a_neighbour_folds(monkeypatch):
+def test_a_harmful_fold_is_not_weighed_again_when_a_neighbor_folds(monkeypatch):
     weighed = []
     monkeypatch.setattr(fold_maps, "harm_of", lambda plan, *rest: weighed.append(plan.start) or harm_of(plan, *rest))
 
@@ -141,6 +141,6 @@ def test_a_merged_layer_shares_its_large_weights_with_the_next(decibels):
         return g.Gemm(g.Relu(block), g.normal(16, 32) / loud[:, None])
 
     model = build(recipe)
-    equalised, plain = (bnfold.fold(model, float_only=choice) for choice in (False, True))
-    assert equalised.layers_merged == 1 and equalised.verification.equivalent
-    assert (decibels(equalised.model, X) > decibels(plain.model, X) + 3).all()
+    equalized, plain = (bnfold.fold(model, float_only=choice) for choice in (False, True))
+    assert equalized.layers_merged == 1 and equalized.verification.equivalent
+    assert (decibels(equalized.model, X) > decibels(plain.model, X) + 3).all()

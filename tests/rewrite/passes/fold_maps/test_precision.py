@@ -1,4 +1,4 @@
-"""The limits of each number type, quantised weights included."""
+"""The limits of each number type, quantized weights included."""
 
 import numpy as np
 import pytest
@@ -137,7 +137,7 @@ def test_one_loud_channel_does_not_loosen_the_bound_for_the_rest():
     assert "undo a shift" in folded(recipe).kept[0].detail
 
 
-def quantised_conv(g, x, per_channel=True, bias=()):
+def quantized_conv(g, x, per_channel=True, bias=()):
     integers = g.const(g.rng.integers(-127, 128, (6, 6, 3, 3)), np.int8)
     shape = (6,) * per_channel
     return g.Conv(
@@ -145,48 +145,48 @@ def quantised_conv(g, x, per_channel=True, bias=()):
     )
 
 
-def fake_quantised(g, x):
+def fake_quantized(g, x):
     zero = g.const(0, np.int8)
     return g.DequantizeLinear(g.QuantizeLinear(x, 0.05, zero), 0.05, zero)
 
 
 def test_a_scale_goes_into_per_channel_scales():
-    report = folded(lambda g: g.bn(quantised_conv(g, g.image())))
-    original = build(lambda g: g.bn(quantised_conv(g, g.image())))
+    report = folded(lambda g: g.bn(quantized_conv(g, g.image())))
+    original = build(lambda g: g.bn(quantized_conv(g, g.image())))
     assert left(report) == "Conv DequantizeLinear"
     assert original.graph.initializer[0] in report.model.graph.initializer
 
 
-def test_two_scales_go_into_one_quantiser():
-    assert left(folded(lambda g: g.bn(g.bn(quantised_conv(g, g.image()))))) == "Conv DequantizeLinear"
+def test_two_scales_go_into_one_quantizer():
+    assert left(folded(lambda g: g.bn(g.bn(quantized_conv(g, g.image()))))) == "Conv DequantizeLinear"
 
 
-QUANTISED_TRAPS = {
-    "without a scale for each": lambda g: g.bn(quantised_conv(g, g.image(), per_channel=False)),
-    "must stay positive": lambda g: g.bn(quantised_conv(g, g.image()), gamma=MIXED),
-    "bias that is quantised": lambda g: g.bn(
-        quantised_conv(g, g.image(), bias=[g.DequantizeLinear(g.const(range(6), np.int32), 0.1)])
+QUANTIZED_TRAPS = {
+    "without a scale for each": lambda g: g.bn(quantized_conv(g, g.image(), per_channel=False)),
+    "must stay positive": lambda g: g.bn(quantized_conv(g, g.image()), gamma=MIXED),
+    "bias that is quantized": lambda g: g.bn(
+        quantized_conv(g, g.image(), bias=[g.DequantizeLinear(g.const(range(6), np.int32), 0.1)])
     ),
-    "a scale on their inputs": lambda g: quantised_conv(g, g.bn(g.image())),
-    "quantised at run time": lambda g: g.bn(g.Conv(g.image(), fake_quantised(g, g.normal(6, 6, 1, 1)))),
-    "a quantised gamma": lambda g: g.BatchNormalization(
-        g.conv(g.image()), fake_quantised(g, g.positive(6)), *[g.positive(6)] * 3
+    "a scale on their inputs": lambda g: quantized_conv(g, g.bn(g.image())),
+    "quantized at run time": lambda g: g.bn(g.Conv(g.image(), fake_quantized(g, g.normal(6, 6, 1, 1)))),
+    "a quantized gamma": lambda g: g.BatchNormalization(
+        g.conv(g.image()), fake_quantized(g, g.positive(6)), *[g.positive(6)] * 3
     ),
-    "quantises an activation": lambda g: g.bn(fake_quantised(g, g.conv(g.image()))),
+    "quantizes an activation": lambda g: g.bn(fake_quantized(g, g.conv(g.image()))),
 }
 
 
-@pytest.mark.parametrize(("reason", "recipe"), QUANTISED_TRAPS.items(), ids=QUANTISED_TRAPS)
-def test_quantised_graphs_keep_what_is_not_exact(reason, recipe):
+@pytest.mark.parametrize(("reason", "recipe"), QUANTIZED_TRAPS.items(), ids=QUANTIZED_TRAPS)
+def test_quantized_graphs_keep_what_is_not_exact(reason, recipe):
     (kept,) = folded(recipe).kept
     assert reason in kept.detail
 
 
-def test_rounding_that_flips_a_quantiser_raises_no_alarm():
+def test_rounding_that_flips_a_quantizer_raises_no_alarm():
     def recipe(g):
         x = g.input(1, 6, 160, 160)
         for _ in range(4):
-            x = fake_quantised(g, g.Tanh(g.bn(quantised_conv(g, x))))
+            x = fake_quantized(g, g.Tanh(g.bn(quantized_conv(g, x))))
         return x
 
     model = build(recipe)

@@ -101,7 +101,7 @@ FOLDS = {
         lambda g: g.dense(g.Flatten(g.bn(g.input("batch", 6, "h", "w"))), 294),
     ),
     "frozen": ("Conv", lambda g: g.Add(g.Mul(g.conv(g.image()), g.positive(1, 6, 1, 1)), g.normal(6, 1, 1))),
-    "input normalisation": ("Conv", lambda g: g.pointwise(g.Div(g.Sub(g.image(), g.normal(6, 1, 1)), 255.0))),
+    "input normalization": ("Conv", lambda g: g.pointwise(g.Div(g.Sub(g.image(), g.normal(6, 1, 1)), 255.0))),
     "scale before a padded conv": ("Add Conv", lambda g: g.conv(g.Add(g.Mul(g.image(), 1.7), 0.3))),
     "scalars around hard swish": (
         "Conv Conv HardSwish",

@@ -19,19 +19,19 @@ def spectral_norm(g):
     return g.Div(weight, g.MatMul(g.normal(24), g.MatMul(g.Flatten(weight), g.normal(294))))
 
 
-def standardised(g):
+def standardized(g):
     ones, rows = np.ones(24), g.Reshape(g.normal(24, 6, 7, 7), [1, 24, -1])
     rows, *_ = g.BatchNormalization(rows, ones, 0 * ones, 0 * ones, ones, training_mode=1, outputs=3)
     return g.Reshape(rows, [24, 6, 7, 7])
 
 
 @pytest.mark.parametrize("tidy", [True, False])
-@pytest.mark.parametrize("weight", [weight_norm, spectral_norm, standardised])
+@pytest.mark.parametrize("weight", [weight_norm, spectral_norm, standardized])
 def test_computed_weights_take_in_a_batchnorm(weight, tidy):
     assert left(folded(lambda g: g.bn(g.Conv(g.image(), weight(g), pads=[3] * 4), 24), tidy=tidy)) == "Conv"
 
 
-def test_weights_standardised_before_opset_14_do_too():
+def test_weights_standardized_before_opset_14_do_too():
     def recipe(g):
         rows, *_ = g.BatchNormalization(g.normal(1, 6, 6), *[g.positive(6)] * 4, outputs=5)
         return g.bn(g.Conv(g.image(), g.Reshape(rows, [6, 6, 1, 1])))

@@ -34,7 +34,7 @@ class Site(NamedTuple):
 
     def shape(self, value: ir.Value) -> Shape:
         if (shape := self.model.analysis.shape(value)) is None:
-            raise Blocked("works on a tensor of unknown rank", Cause.OPEN)
+            raise Blocked("works on a tensor of unknown rank", Cause.DYNAMIC)
         return shape
 
     @property
@@ -53,7 +53,7 @@ class Site(NamedTuple):
         """An input that may be left out, but that must otherwise be constant."""
         value = operand(self.node, index)
         if value and not self.model.analysis.is_constant(value):
-            raise Blocked("has settings that are computed at run time", Cause.OPEN)
+            raise Blocked("has settings that are computed at run time", Cause.DYNAMIC)
         return self.model.analysis.constant(value)
 
 

@@ -65,7 +65,7 @@ def rectifier(site: Site, step: Affine) -> Affine:
 
 
 @rule("LayerNormalization", "InstanceNormalization")
-def normalisation(site: Site, maps: Maps) -> Moves:
+def normalization(site: Site, maps: Maps) -> Moves:
     """These end in a scale and a bias of their own."""
     if site.forward or set(maps) != {0}:
         raise Blocked("computes statistics of its input")

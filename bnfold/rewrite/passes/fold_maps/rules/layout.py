@@ -79,7 +79,7 @@ def concat(site: Site, maps: Maps) -> Moves:
     if is_uniform and len(maps) == len(node.inputs):
         return Moves(outputs={0: first})
     if not (bounds := analysis.concat_bounds(node)):
-        raise Blocked("joins parts of open size", Cause.OPEN)
+        raise Blocked("joins parts of open size", Cause.DYNAMIC)
     if site.forward:
         placed = [(slice(*bounds[index : index + 2]), step) for index, step in maps.items()]
         return Moves(outputs={0: joined(placed, bounds[-1], axis, site.rank)})
@@ -91,7 +91,7 @@ def _select(site: Site, step: Affine, axis: int, pick: Callable[[Array], Array])
     if axis not in step.sizes:
         return step
     if not isinstance(length := site.input_shape[axis], int):
-        raise Blocked("selects channels from an axis of open size", Cause.OPEN)
+        raise Blocked("selects channels from an axis of open size", Cause.DYNAMIC)
     indices = pick(np.arange(length))
     if not indices.size or (not site.forward and len(set(indices.tolist())) < indices.size):
         raise Blocked("selects a channel twice, or none")
@@ -105,7 +105,7 @@ def split(site: Site, maps: Maps) -> Moves:
     if site.forward and axis not in step.sizes:
         return Moves(outputs=dict.fromkeys(range(len(outputs)), step))
     if not (lengths := fixed(site.shape(value)[axis] for value in outputs)):
-        raise Blocked("splits into parts of open size", Cause.OPEN)
+        raise Blocked("splits into parts of open size", Cause.DYNAMIC)
     bounds = list(accumulate(lengths, initial=0))
     if site.forward:
         return Moves(outputs=_divided(step, bounds, axis))

@@ -124,7 +124,7 @@ def concat(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
         *((each.numbers, np.stack(each.levels)) for each in (part or unknown for part in parts)), strict=True
     )
     if not (rank := len(analysis.shape(node.outputs[0]) or ())):
-        raise Blocked("works on a tensor of unknown rank", Cause.OPEN)
+        raise Blocked("works on a tensor of unknown rank", Cause.DYNAMIC)
     if attribute(node, "axis") % rank - rank == x.axis:
         return [Channels(x.axis, np.concatenate(numbers), Levels(*np.concatenate(levels, axis=1)))]
     for first, second in pairwise(numbers):

@@ -67,5 +67,5 @@ class Region:
             self.pin(known.numbers)
         size = None if shape is None else shape[axis] if -axis <= len(shape) else 1
         if not isinstance(size, int):
-            raise Blocked("reads a tensor whose number of channels is not known", Cause.OPEN)
+            raise Blocked("reads a tensor whose number of channels is not known", Cause.DYNAMIC)
         return None if size == 1 else Channels(axis, np.full(size, PINNED), Levels(np.zeros(size), np.ones(size)))

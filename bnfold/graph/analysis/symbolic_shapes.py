@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Dim, Open, product, ratio, unknown
+from bnfold.algebra.dims import Dim, Symbolic, product, ratio, unknown
 from bnfold.graph.analysis.evaluator import Kernel
 from bnfold.graph.nodes import RESHAPES
 
@@ -21,7 +21,7 @@ _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Equal
 FOLLOWED = _MOVED.keys() | _ARITHMETIC | {"ReduceProd"}
 
 
-class OpenSizes:
+class SymbolicShapes:
     def __init__(self) -> None:
         self._results: dict[tuple[str, Dim, Dim], Dim] = {}  # so that a repeated sum is known to be the same
         self._signed: set[int] = set()  # the symbols that may be negative, unlike those of true sizes
@@ -45,7 +45,7 @@ class OpenSizes:
         return [] if None in result else [result]
 
     def _combine(self, op_type: str, kernel: Kernel, a: Dim, b: Dim) -> Dim | None:
-        if not isinstance(a, Open) and not isinstance(b, Open):
+        if not isinstance(a, Symbolic) and not isinstance(b, Symbolic):
             return int(kernel([np.array(a), np.array(b)])[0])
         match op_type:
             case "Equal":  # exporters compare a shape with -1
@@ -59,10 +59,10 @@ class OpenSizes:
         return self._results.setdefault((op_type, a, b), self._any())
 
     def _is_below(self, a: Dim, b: Dim) -> bool:
-        is_size = isinstance(b, Open) and b.factor > 0 and self._signed.isdisjoint(b.symbols)
+        is_size = isinstance(b, Symbolic) and b.factor > 0 and self._signed.isdisjoint(b.symbols)
         return is_size and isinstance(a, int) and a < 0
 
-    def _any(self) -> Open:
+    def _any(self) -> Symbolic:
         self._signed.update((dim := unknown()).symbols)
         return dim
 

@@ -15,21 +15,21 @@ from bnfold.graph.editing.editor import Editor
 from bnfold.graph.nodes import attribute, op, operand, required
 
 
-def quantiser_of(layer: ir.Node, index: int = 1) -> ir.Node | None:
+def quantizer_of(layer: ir.Node, index: int = 1) -> ir.Node | None:
     producer = value.producer() if (value := operand(layer, index)) else None
     return producer if op(producer) == "DequantizeLinear" else None
 
 
-def dequantised(analysis: Analysis, quantiser: ir.Node) -> Callable[[], Array]:
-    if not all(analysis.is_constant(value) for value in quantiser.inputs if value) or quantiser in analysis.invalid:
-        raise Blocked("has weights that are quantised at run time", Cause.QUANTISED)
-    integers, scale = analysis.recipe(required(quantiser)), _numbers(analysis, quantiser, 1)
-    if attribute(quantiser, "block_size") or scale.ndim > 1:
-        raise Blocked("has weights that are quantised in blocks", Cause.QUANTISED)
-    zero = analysis.constant(operand(quantiser, 2))
-    shape = [1] * len(analysis.shape(required(quantiser)) or ())
+def dequantized(analysis: Analysis, quantizer: ir.Node) -> Callable[[], Array]:
+    if not all(analysis.is_constant(value) for value in quantizer.inputs if value) or quantizer in analysis.invalid:
+        raise Blocked("has weights that are quantized at run time", Cause.QUANTIZED)
+    integers, scale = analysis.recipe(required(quantizer)), _numbers(analysis, quantizer, 1)
+    if attribute(quantizer, "block_size") or scale.ndim > 1:
+        raise Blocked("has weights that are quantized in blocks", Cause.QUANTIZED)
+    zero = analysis.constant(operand(quantizer, 2))
+    shape = [1] * len(analysis.shape(required(quantizer)) or ())
     if scale.size > 1:
-        shape[attribute(quantiser, "axis", 1)] = -1
+        shape[attribute(quantizer, "axis", 1)] = -1
     offset = 0.0 if zero is None else zero.astype(np.float32).reshape(shape)
     return lambda: (integers().astype(np.float32) - offset) * scale.reshape(shape)
 
@@ -42,10 +42,10 @@ class Narrow(Weights):
 
     def check(self, analysis: Analysis, node: ir.Node, layer: Linear, precision: Precision) -> None:
         """Make sure that the layer's scales can be stored beside these weights."""
-        if quantiser := quantiser_of(node):
-            scale, limits = self._quantiser_scale(analysis, quantiser, layer), np.finfo(precision.dtype)
+        if quantizer := quantizer_of(node):
+            scale, limits = self._quantizer_scale(analysis, quantizer, layer), np.finfo(precision.dtype)
             if not ((scale >= limits.tiny) & (scale <= limits.max)).all():
-                raise Blocked("has quantised weights, whose scales must stay positive and in range", Cause.QUANTISED)
+                raise Blocked("has quantized weights, whose scales must stay positive and in range", Cause.QUANTIZED)
         else:
             precision.check_array(self._source_and_scale(analysis, node, layer)[1])
 
@@ -53,9 +53,9 @@ class Narrow(Weights):
         """Give the layer a scaling node of its own, as the old one may serve others."""
         if (layer.factor() == 1).all():
             return
-        if quantiser := quantiser_of(node):
-            scale = self._quantiser_scale(editor.analysis, quantiser, layer)
-            scaler = editor.add_node(node, "DequantizeLinear", quantiser.inputs, like=quantiser)
+        if quantizer := quantizer_of(node):
+            scale = self._quantizer_scale(editor.analysis, quantizer, layer)
+            scaler = editor.add_node(node, "DequantizeLinear", quantizer.inputs, like=quantizer)
         else:
             source, scale = self._source_and_scale(editor.analysis, node, layer)
             scaler = editor.add_node(node, "Mul", [source, None])
@@ -63,15 +63,15 @@ class Narrow(Weights):
         editor.analysis.learn(scaler)
         editor.set_input(node, 1, scaler.outputs[0])
 
-    def _quantiser_scale(self, analysis: Analysis, quantiser: ir.Node, layer: Linear) -> Array:
+    def _quantizer_scale(self, analysis: Analysis, quantizer: ir.Node, layer: Linear) -> Array:
         """It keeps its form, which is the one that integer kernels take."""
-        scale, rank = _numbers(analysis, quantiser, 1), len(self.shape) - 1
+        scale, rank = _numbers(analysis, quantizer, 1), len(self.shape) - 1
         if (layer.in_scale != 1).any():
-            raise Blocked("has quantised weights, which cannot take a scale on their inputs", Cause.QUANTISED)
+            raise Blocked("has quantized weights, which cannot take a scale on their inputs", Cause.QUANTIZED)
         if (layer.out_scale == layer.out_scale[0]).all():
             return np.asarray(scale * layer.out_scale[0])
-        if scale.size != layer.outputs or attribute(quantiser, "axis", 1) % rank != self.output_axis:
-            raise Blocked("has quantised weights without a scale for each output channel", Cause.QUANTISED)
+        if scale.size != layer.outputs or attribute(quantizer, "axis", 1) % rank != self.output_axis:
+            raise Blocked("has quantized weights without a scale for each output channel", Cause.QUANTIZED)
         return np.asarray(scale * layer.out_scale)
 
     def _source_and_scale(self, analysis: Analysis, node: ir.Node, layer: Linear) -> tuple[ir.Value, Array]:

@@ -1,4 +1,4 @@
-"""Running another model's very file as its users will, with onnxruntime's optimiser on."""
+"""Running another model's very file as its users will, with onnxruntime's optimizer on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ def compare_outputs(
     return compare(roles, wanted, got, tolerances, Experiment(baseline.program.piece(roles), samples, wanted))
 
 
-def compare_optimised(
+def compare_optimized(
     baseline: Baseline,
     file: ModelFile,
     samples: Sequence[Feeds],
@@ -36,7 +36,7 @@ def compare_optimised(
 
     `inputs` and `outputs` give the other model's names, where they differ. Raises RunFailed if it does not run.
     """
-    runtime = replace(baseline.runtime, optimise=True, pools_memory=False)
+    runtime = replace(baseline.runtime, optimize=True, pools_memory=False)
 
     def of_original() -> list[Tensors] | None:
         try:
@@ -51,7 +51,7 @@ def compare_optimised(
         list(map(baseline.runtime.open(file).run, feeds))  # a failure with it off too is the plainer one to report
         if of_original() is None:
             return None
-        raise RunFailed(f"with its optimiser on, {failure}") from None
+        raise RunFailed(f"with its optimizer on, {failure}") from None
     if baseline.program.is_random:  # only pieces draw the same numbers
         return None
     got = [{name: result[outputs.get(name, name)] for name in baseline.outputs} for result in results]

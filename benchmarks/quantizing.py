@@ -1,4 +1,4 @@
-"""Trains small networks on digits, and puts each through onnxruntime's quantiser with and without bnfold."""
+"""Trains small networks on digits, and puts each through onnxruntime's quantizer with and without bnfold."""
 
 import logging
 import tempfile
@@ -85,16 +85,16 @@ class Samples(quantization.CalibrationDataReader):
 
 def trained(build: Callable[[], nn.Module], data: digits.Digits, seed: int, path: Path) -> Path:
     torch.manual_seed(seed)
-    optimiser = torch.optim.Adam((network := build()).parameters())
+    optimizer = torch.optim.Adam((network := build()).parameters())
     for rate in LEARNING_RATES:
-        optimiser.param_groups[0]["lr"] = rate
-        digits.train_epoch(network, data, optimiser, batch_size=32)
+        optimizer.param_groups[0]["lr"] = rate
+        digits.train_epoch(network, data, optimizer, batch_size=32)
     example = (data.images[:BATCH],)
     torch.onnx.export(network.eval(), example, path, dynamo=False, do_constant_folding=False, input_names=["input"])
     return path
 
 
-def quantised(source: Path, images: Tensor) -> list[Path]:
+def quantized(source: Path, images: Tensor) -> list[Path]:
     """Static and then dynamic, each per tensor and then per channel. Unsigned weights cannot saturate without VNNI."""
     paths = [source.with_suffix(f".{number}.onnx") for number in range(4)]
     unsigned = quantization.QuantType.QUInt8
@@ -111,11 +111,11 @@ def scores(path: Path, images: Tensor) -> np.ndarray:
 
 
 def measure(original: Path, training: digits.Digits, held_out: digits.Digits) -> np.ndarray:
-    """For each tool: the accuracy and milliseconds of the first quantiser's result, and the decibels of all four."""
+    """For each tool: the accuracy and milliseconds of the first quantizer's result, and the decibels of all four."""
     wanted, rows, firsts = scores(original, held_out.images), [], []
     for number, prepare in enumerate(TOOLS.values()):
         prepare(original, prepared := original.with_name(f"prepared{number}.onnx"))
-        paths = quantised(prepared, training.images)
+        paths = quantized(prepared, training.images)
         results = [scores(path, held_out.images) for path in paths]
         decibels = [10 * np.log10(np.sum(wanted**2) / np.sum((result - wanted) ** 2)) for result in results]
         rows.append([np.mean(results[0].argmax(1) == held_out.labels.numpy()), *decibels])

@@ -7,15 +7,15 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import along
-from bnfold.algebra.int8 import equalising_scale
+from bnfold.algebra.int8 import equalizing_scale
 from bnfold.graph.nodes import attribute, op, required, sole_reader
 from bnfold.graph.ops.layers import LAYERS
 from bnfold.rewrite.edit import Edit, Pass
 from bnfold.rewrite.passes.merge import Merged
 
 
-class EqualiseMerged(Pass):
-    name = "equalising around"
+class EqualizeMerged(Pass):
+    name = "equalizing around"
     op_types = frozenset({"Relu", "LeakyRelu"})
 
     def plan(self, node: ir.Node) -> Edit | None:
@@ -31,7 +31,7 @@ class EqualiseMerged(Pass):
         is_half = self.model.precision(source).dtype == np.float16  # it has little range to spare
         if not is_plain or is_done or is_half or any(map(self.model.would_grow, (early, late))):
             return None
-        if not (step := along(first.axis, equalising_scale(first, second))).sizes:
+        if not (step := along(first.axis, equalizing_scale(first, second))).sizes:
             return None
         edit = Edit({early: first.after(step), late: second.before(along(first.axis, 1 / step.scale))})
         for layer, parameters in edit.parameters.items():

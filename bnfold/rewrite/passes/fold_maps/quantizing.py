@@ -53,7 +53,7 @@ def harm_of(plan: Plan, model: ModelView, layers: int) -> Harm:
 
 
 def _is_routine(model: ModelView, plan: Plan) -> bool:
-    """Whether it is a BatchNorm or a bias straight after its own layer, which every quantiser would fold itself."""
+    """Whether it is a BatchNorm or a bias straight after its own layer, which every quantizer would fold itself."""
     between = (node for node in plan.visited[1:] if node not in plan.edit.parameters)
     is_adjacent = (
         plan.forth.is_identity and len(plan.edit.parameters) == 1 and all(_only_passes_on(model, n) for n in between)

@@ -33,7 +33,7 @@ class Log:
     counted_at: Shapes
 
 
-def optimise(model: ir.Model, analysis: Analysis, options: Options, excluded: Mapping[RewriteId, str]) -> Log:
+def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Mapping[RewriteId, str]) -> Log:
     """Rewrite a model in place. `excluded` names the rewrites to leave out, each with what was wrong with it."""
     origins = Origins(model)
     kept = {origin.position: options.keeping(origin.name or "") for origin in origins.values() if options.keep}
