@@ -32,8 +32,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class BenchReport:
-    KEEPnKEEP: Timing
-    KEEPffKEEP: Timing
+    optimiser_on: Timing
+    optimiser_off: Timing
     provider: str
     threads: int
     input_shapes: Shapes

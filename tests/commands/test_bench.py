@@ -24,7 +24,7 @@ def test_bench_reports_both_settings_and_plots_any_name(cli, model, tmp_path):
     other = save(build(conv_bn), tmp_path / "_$\\frac$.onnx")
     report = cli("bench", model, other, "--threads", 2, "--provider", "CPU", "--plot", "p.svg", "--json").report
     assert (report["threads"], report["provider"]) == (2, "CPUExecutionProvider")
-    for timing in (report["KEEPnKEEP"], report["KEEPffKEEP"]):
+    for timing in (report["optimiser_on"], report["optimiser_off"]):
         assert 0 < timing["before"]["median_ms"] <= timing["before"]["p95_ms"]
         assert timing["interval"][0] <= timing["speedup"] <= timing["interval"][1]
     assert "_$\\frac$.onnx" in (tmp_path / "p.svg").read_text()
@@ -58,7 +58,7 @@ def test_another_exporters_names(cli, model, tmp_path):
 
 
 def test_nodes_are_counted_by_provider(model):
-    timing = bnfold.bench(model, bnfold.fold(model).model).KEEPffKEEP
+    timing = bnfold.bench(model, bnfold.fold(model).model).optimiser_off
     assert (timing.before.nodes, timing.after.nodes, timing.after.on_device) == ({CPU: 3}, {CPU: 2}, False)
 
 

@@ -26,9 +26,9 @@ def bench(report: BenchReport, inputs: str | None = None) -> Iterator[Line]:
     setting = f"with {report.provider} and {plural(report.threads, 'thread')}"
     yield Line("Timed", f"on {inputs or shapes(report.input_shapes)}, {setting}")
     if report.provider != _CPU:
-        yield from _placement(report.KEEPnKEEP.before, report.KEEPnKEEP.after)
+        yield from _placement(report.optimiser_on.before, report.optimiser_on.after)
     yield Line("Optimizer", f"{'before (median, p95)':<24}{'after (median, p95)':<24}speed-up (95% interval)", "dim")
-    for state, timing in (("on", report.KEEPnKEEP), ("off", report.KEEPffKEEP)):
+    for state, timing in (("on", report.optimiser_on), ("off", report.optimiser_off)):
         before, after = (f"{each.median_ms:.4g}, {each.p95_ms:.4g} ms" for each in (timing.before, timing.after))
         low, high = timing.interval
         text = f"{before:<24}{after:<24}{timing.speedup:.2f}x ({low:.2f} to {high:.2f}), {timing.verdict}"

@@ -50,7 +50,7 @@ def _figures(report: FoldReport) -> dict[str, str]:
     if before.multiplications and after.multiplications is not None:
         cells["Multiplications"] = f"{rounded(before.multiplications)} -> {rounded(after.multiplications)}"
     if report.bench:
-        cells["Speed-up"] = f"{report.bench.KEEPnKEEP.speedup:.2f}x"
+        cells["Speed-up"] = f"{report.bench.optimiser_on.speedup:.2f}x"
     if report.output:
         cells["Result"] = "not verified" if report.verification is None else report.verification.verdict
     return cells

@@ -54,7 +54,7 @@ def bench(
     report = measure(first, second.file, runtime, input_shapes, inputs, seed, names)
     if plot is not None:
         plotting.draw(report, (first.file.name, second.file.name), Path(plot))
-    timing = report.KEEPnKEEP
+    timing = report.optimiser_on
     if min_speedup is not None and timing.interval[1] * NOISE < min_speedup:
         raise CheckFailed(f"the speed-up of {timing.speedup:.2f}x is below --min-speedup {min_speedup:g}", report)
     return report

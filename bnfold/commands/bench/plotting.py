@@ -22,7 +22,7 @@ def check_format(path: Path) -> None:
 
 def draw(report: BenchReport, names: tuple[str, str], path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
-    timings = {"on": report.KEEPnKEEP, "off": report.KEEPffKEEP}
+    timings = {"on": report.optimiser_on, "off": report.optimiser_off}
     for axes, (state, timing) in zip(figure.subplots(1, 2), timings.items(), strict=True):
         latencies = (timing.before, timing.after)
         # The slowest runs go into the last bin, as a few of them would squash the rest.
