@@ -1,7 +1,8 @@
 """The ways in which a command fails, each with its exit status."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 _Arguments = ParamSpec("_Arguments")
@@ -59,6 +60,20 @@ def owns_its_faults(function: Callable[_Arguments, _Result]) -> Callable[_Argume
             raise InternalError(f"a fault in bnfold itself ({type(error).__name__}: {root_cause(error)})") from error
 
     return guarded
+
+
+@contextmanager
+def blaming(what: str, advice: str = "", failure: type[BadInput] = BadInput) -> Iterator[None]:
+    """Foreign code can raise anything, or exit. Whatever it does becomes one message that starts with `what`."""
+    try:
+        yield
+    except BnfoldError:
+        raise
+    except SystemExit as error:
+        raise BadInput(f"{what}: it exits. Put a script's own work under `if __name__ == '__main__'`") from error
+    except Exception as error:
+        cause = f"{'there is no entry ' if type(error) is KeyError else ''}{root_cause(error).rstrip('.')}"
+        raise failure(f"{what}: {cause}{advice and '. '}{advice}") from error
 
 
 def root_cause(error: BaseException) -> str:

@@ -9,7 +9,16 @@ import bnfold
 
 ROOT = Path(bnfold.__file__).parent
 # A part may import itself and the layers before its own.
-LAYERS = ["errors limits text garbage", "reports", "algebra", "graph", "files", "rewrite check", "pytorch", "commands"]
+LAYERS = [
+    "errors limits text garbage",
+    "reports data",
+    "algebra",
+    "graph",
+    "files",
+    "rewrite check",
+    "pytorch",
+    "commands",
+]
 HEIGHTS = {
     part: height for height, layer in enumerate([*LAYERS, "__init__", "cli", "__main__"]) for part in layer.split()
 }

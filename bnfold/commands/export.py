@@ -14,6 +14,7 @@ from torch import nn
 from bnfold.check.user_inputs import ShapesLike, parse_shapes
 from bnfold.commands import fold as folding
 from bnfold.commands.preprocessing import preprocessed
+from bnfold.data.user_code import hosting
 from bnfold.errors import BadInput, BnfoldError, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.encode import in_memory
@@ -32,7 +33,6 @@ from bnfold.pytorch.export.report import with_findings, with_graph
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
 from bnfold.pytorch.recalibration.ranks import joined
 from bnfold.pytorch.recalibration.settle import settle
-from bnfold.pytorch.user_code import hosting
 from bnfold.reports import ExportReport, FoldReport
 
 

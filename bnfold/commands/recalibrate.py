@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from bnfold.data.user_code import hosting, imported_files
 from bnfold.errors import owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite, replacing
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
@@ -14,7 +15,6 @@ from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
 from bnfold.pytorch.recalibration.ranks import joined
 from bnfold.pytorch.recalibration.settle import settle
-from bnfold.pytorch.user_code import hosting, imported_files
 from bnfold.reports import RecalibrationReport
 
 

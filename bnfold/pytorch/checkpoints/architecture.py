@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints.flags import MissingFlag
-from bnfold.pytorch.user_code import blaming
 
 Arguments = Mapping[str, object]
 

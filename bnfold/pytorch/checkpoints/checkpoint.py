@@ -13,14 +13,15 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from bnfold.errors import BadInput
+from bnfold.data.user_code import import_from_working_folder
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints import folders, formats, sources, state_dicts, weights
 from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments, parse_arguments
 from bnfold.pytorch.checkpoints.flags import SPEC, TRUST, MissingFlag
 from bnfold.pytorch.checkpoints.rebuilding import missing_code
 from bnfold.pytorch.checkpoints.sources.source import Conventions
 from bnfold.pytorch.checkpoints.weights import Weights
-from bnfold.pytorch.user_code import blaming, import_from_working_folder, listing
+from bnfold.text import listing
 
 CheckpointLike = str | os.PathLike[str] | nn.Module | ExportedProgram | Mapping[str, object]
 ModelArguments = Arguments | Iterable[str]

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bnfold.errors import BadInput
-from bnfold.pytorch.user_code import blaming
+from bnfold.errors import BadInput, blaming
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 

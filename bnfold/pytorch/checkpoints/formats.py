@@ -10,12 +10,11 @@ import safetensors.torch
 import torch
 from torch import serialization
 
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.files.lookalikes import what_it_is
 from bnfold.pytorch.checkpoints.flags import TRUST, MissingFlag
 from bnfold.pytorch.checkpoints.rebuilding import Rebuilder
 from bnfold.pytorch.checkpoints.unpickling import pickle_module
-from bnfold.pytorch.user_code import blaming
 
 _LEGACY_MAGIC = serialization.MAGIC_NUMBER.to_bytes(10, "little")
 

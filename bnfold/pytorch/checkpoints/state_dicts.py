@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnfold.errors import BadInput
-from bnfold.pytorch.user_code import blaming, listing
+from bnfold.errors import BadInput, blaming
+from bnfold.text import listing
 
 WRAPPED = ("module", "_orig_mod")  # where DataParallel and torch.compile keep the real module
 

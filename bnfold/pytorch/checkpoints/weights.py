@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints.flags import MissingFlag
 from bnfold.pytorch.checkpoints.state_dicts import WRAPPED, plain, shapes
 from bnfold.pytorch.checkpoints.unpickling import Placeholder, origin
-from bnfold.pytorch.user_code import blaming, listing
+from bnfold.text import listing
 
 # Classes that only pass their input on.
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel", "ModelEmaV2", "ModelEmaV3")

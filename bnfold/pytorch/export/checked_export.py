@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from bnfold.check.reference import check_against
 from bnfold.check.runtime import Feeds
 from bnfold.check.tolerance import check_tolerance
-from bnfold.errors import BnfoldError, CheckFailed, CouldNotVerify
+from bnfold.errors import BnfoldError, CheckFailed, CouldNotVerify, blaming
 from bnfold.files.load import ModelFile
 from bnfold.files.save import Draft
 from bnfold.graph.interface import fed_inputs
@@ -23,8 +23,8 @@ from bnfold.pytorch.export.options import ExportOptions
 from bnfold.pytorch.export.outputs import Outputs
 from bnfold.pytorch.export.samples import Sample, Sampler
 from bnfold.pytorch.signature import Signature, Tensors
-from bnfold.pytorch.user_code import blaming, listing
 from bnfold.reports import VerifyReport
+from bnfold.text import listing
 
 _RANDOM = (
     "could not verify: the model draws random numbers in eval mode. Look for F.dropout without "

@@ -14,7 +14,7 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.export.inputs import Input
 from bnfold.pytorch.export.output_shapes import declare_output_shapes
@@ -22,7 +22,6 @@ from bnfold.pytorch.export.outputs import named_tensors
 from bnfold.pytorch.export.samples import Sample
 from bnfold.pytorch.export.value_reads import ValueReads
 from bnfold.pytorch.signature import Signature
-from bnfold.pytorch.user_code import blaming
 
 DEFAULT_OPSET = 18
 

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from bnfold.check.user_inputs import ShapesLike, parse_shapes, read_arrays
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.signature import Signature, as_input
-from bnfold.pytorch.user_code import blaming
 from bnfold.reports import Shape
 
 InputsLike = str | os.PathLike[str] | Mapping[str, Any] | Tensor | tuple[Tensor, ...]

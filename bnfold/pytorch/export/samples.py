@@ -10,11 +10,10 @@ from torch import Tensor
 
 from bnfold import limits
 from bnfold.check.sizes import first_guesses, variations
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.export.inputs import Input
 from bnfold.pytorch.export.outputs import Outputs, named_tensors
 from bnfold.pytorch.signature import Signature, Tensors
-from bnfold.pytorch.user_code import blaming
 
 Sizes = dict[str, int]
 

@@ -23,7 +23,7 @@ from bnfold.pytorch.recalibration.ranks import Group, Share
 from bnfold.pytorch.recalibration.repeatable import seeded
 from bnfold.pytorch.recalibration.subset import largest_subset
 from bnfold.pytorch.signature import Tensors
-from bnfold.pytorch.user_code import listing
+from bnfold.text import listing
 
 _TOLERANCE = 1e-5
 _MOST_REPEATS = 200  # for layers that are applied to their own output

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from bnfold.errors import BadInput
+from bnfold.data.batches import file_batches, inputs_among, locate
+from bnfold.errors import BadInput, blaming
 from bnfold.limits import GIB
-from bnfold.pytorch.recalibration.arrays import open_arrays
-from bnfold.pytorch.recalibration.batches import checksum, first_rows, inputs_among, limited, size_of
+from bnfold.pytorch.recalibration.batches import checksum, first_rows, limited, size_of
 from bnfold.pytorch.recalibration.repeatable import rewinding, seeded
 from bnfold.pytorch.signature import Signature, Tensors, as_input
-from bnfold.pytorch.user_code import blaming, find
 
 DEFAULT_BATCH_SIZE = 32
 KEPT_BYTES = GIB
+_USAGE = "--recalibrate takes a .npy or .npz file, or file.py:function"
 
 Batches = Iterable[Any] | Tensor | NDArray[Any] | Dataset[Any]
 DataLike = str | os.PathLike[str] | Batches | Callable[[], Batches]
@@ -35,18 +35,10 @@ class Data:
         if isinstance(source, Iterator):
             raise BadInput("the data may be read several times: pass a function that returns the iterator")
         self.limit, self.seed = limit, seed
-        self.file: Path | None = None
         self._name = str(source) if isinstance(source, str | os.PathLike) else "the data"
         self._signature, self._batch_size = Signature(module), batch_size
-        self._source: Any = source
-        if isinstance(source, str | os.PathLike):
-            path = Path(source).expanduser()
-            if not path.exists() and ":" in path.name:
-                self._source = find(str(source), for_workers=True).target
-            elif not path.is_file():
-                raise BadInput(f"{source} is no file: --recalibrate takes a .npy or .npz file, or file.py:function")
-            else:
-                self.file = self._source = path
+        self._source: Any = locate(source, _USAGE) if isinstance(source, str | os.PathLike) else source
+        self.file = self._source if isinstance(self._source, Path) else None
         self.kept: list[Tensors] = []
         self._is_all_kept = self._keep()
         self._checksum: int | None = None
@@ -89,9 +81,13 @@ class Data:
     def _read(self) -> Generator[Tensors, None, None]:
         with seeded(self.seed), blaming(f"cannot read {self._name}"):
             for batch in self._raw_batches():
-                tensors = {name: as_input(values) for name, values in inputs_among(batch, self._signature).items()}
+                tensors = {name: as_input(values) for name, values in self._inputs_among(batch).items()}
                 if size_of(tensors):
                     yield tensors
+
+    def _inputs_among(self, batch: Any) -> dict[str, Any]:
+        required = self._signature.required
+        return inputs_among(batch, required, self._signature.parameters, self._signature.name([None] * len(required)))
 
     def _raw_batches(self) -> Iterator[Any]:
         size = self._batch_size
@@ -99,14 +95,11 @@ class Data:
         if not isinstance(source, Iterator):
             self._source = source  # a loader can be slow to set up, and need not be set up again
         if isinstance(source, Mapping):
-            source = TensorDataset(*map(as_input, inputs_among(source, self._signature).values()))
+            source = TensorDataset(*map(as_input, self._inputs_among(source).values()))
         if isinstance(source, Dataset):
             source = DataLoader(source, size)
         if isinstance(source, Path):
-            with open_arrays(source) as stored:
-                arrays = inputs_among(stored, self._signature)
-                for rows in zip(*(array.rows(size) for array in arrays.values()), strict=True):
-                    yield dict(zip(arrays, rows, strict=True))
+            yield from file_batches(source, size, self._inputs_among)
         elif isinstance(source, Tensor | np.ndarray):
             yield from (source[start : start + size] for start in range(0, len(source), size))
         else:

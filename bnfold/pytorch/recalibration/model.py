@@ -9,9 +9,9 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from bnfold.errors import blaming
 from bnfold.pytorch.recalibration.layer import Layer
 from bnfold.pytorch.signature import Signature, Tensors
-from bnfold.pytorch.user_code import blaming
 
 Observer = Callable[[Layer, Tensor], object]
 

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from bnfold.errors import blaming
 from bnfold.pytorch.recalibration.batches import checksum, limited, size_of
 from bnfold.pytorch.recalibration.data import Data
 from bnfold.pytorch.signature import Tensors
-from bnfold.pytorch.user_code import blaming
 
 T = TypeVar("T")
 

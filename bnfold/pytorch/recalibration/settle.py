@@ -2,14 +2,13 @@
 
 import torch
 
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.recalibration.calibration import Calibration
 from bnfold.pytorch.recalibration.data import Data
 from bnfold.pytorch.recalibration.model import Model
 from bnfold.pytorch.recalibration.precision import in_float32
 from bnfold.pytorch.recalibration.ranks import Share, joined
-from bnfold.pytorch.user_code import blaming
 from bnfold.reports import RecalibrationReport
 
 

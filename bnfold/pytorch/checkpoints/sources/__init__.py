@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from bnfold.data.user_code import find
 from bnfold.errors import BadInput
 from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.checkpoints.flags import SPEC
@@ -20,7 +21,6 @@ from bnfold.pytorch.checkpoints.sources.torch import Torch
 from bnfold.pytorch.checkpoints.sources.torchvision import Torchvision
 from bnfold.pytorch.checkpoints.sources.transformers import Transformers
 from bnfold.pytorch.checkpoints.sources.ultralytics import Ultralytics
-from bnfold.pytorch.user_code import find
 
 SOURCES = {source.name: source for source in (Torch(), Torchvision(), Timm(), Transformers(), Ultralytics())}
 

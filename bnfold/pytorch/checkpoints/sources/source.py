@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from bnfold.errors import blaming
 from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
-from bnfold.pytorch.user_code import blaming
 from bnfold.reports import Shape
 
 State = dict[str, Any]

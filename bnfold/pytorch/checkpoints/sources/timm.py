@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.checkpoints.flags import SPEC
 from bnfold.pytorch.checkpoints.folders import entries
 from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, State, blank_image
-from bnfold.pytorch.user_code import blaming
 
 _SETTINGS: dict[str, Callable[[Any], object]] = {"num_classes": int, "global_pool": str}
 # Arguments with which timm would download weights, open a file or compile code.

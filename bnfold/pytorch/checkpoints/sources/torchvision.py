@@ -4,9 +4,9 @@ import inspect
 from functools import partial
 from pathlib import Path
 
+from bnfold.errors import blaming
 from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.checkpoints.sources.source import Source
-from bnfold.pytorch.user_code import blaming
 
 _DETECTION = "BalancedPositiveNegativeSampler BoxCoder BoxLinearCoder Matcher SSDMatcher"
 

@@ -14,13 +14,13 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.checkpoints.folders import entries, read_settings
 from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, blank_image
 from bnfold.pytorch.checkpoints.sources.timm import refuse_loading
 from bnfold.pytorch.checkpoints.state_dicts import without_counters
-from bnfold.pytorch.user_code import blaming, listing
+from bnfold.text import listing
 
 # A config.json may ask for kernels from the hub. These use plain PyTorch, which is also what exports best.
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "return_dict": True}

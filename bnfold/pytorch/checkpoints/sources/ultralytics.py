@@ -12,9 +12,8 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from bnfold.errors import BadInput
+from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, State, blank_image
-from bnfold.pytorch.user_code import blaming
 from bnfold.reports import Shape
 
 # For training and for reading images. Older heads keep `Detect.forward` as `detect`, which nothing calls now.

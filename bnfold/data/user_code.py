@@ -13,23 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from bnfold.errors import BadInput, BnfoldError, root_cause
+from bnfold.errors import BadInput, blaming
+from bnfold.text import listing
 
 _borrowed_names: set[str] = set()  # in sys.modules
-
-
-@contextmanager
-def blaming(what: str, advice: str = "", failure: type[BadInput] = BadInput) -> Iterator[None]:
-    """Foreign code can raise anything, or exit. Whatever it does becomes one message that starts with `what`."""
-    try:
-        yield
-    except BnfoldError:
-        raise
-    except SystemExit as error:
-        raise BadInput(f"{what}: it exits. Put a script's own work under `if __name__ == '__main__'`") from error
-    except Exception as error:
-        cause = f"{'there is no entry ' if type(error) is KeyError else ''}{root_cause(error).rstrip('.')}"
-        raise failure(f"{what}: {cause}{advice and '. '}{advice}") from error
 
 
 @contextmanager
@@ -129,7 +116,3 @@ def _run_file(path: Path, for_workers: bool) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def listing(names: list[str], most: int = 6) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
