@@ -105,7 +105,7 @@ def verify(original: Path, other: Path, **settings: Any) -> VerifyReport:
 )
 @click.option("--plugin", metavar="PACKAGE|LIB", help="Where the provider comes from, if it is a plugin.")
 @options.position_option
-@click.option("--min-speedup", type=float, metavar="X", help="Exit with 1 if the speed-up is clearly below X.")
+@click.option("--min-speedup", type=float, metavar="X", help="Exit with 1 below this speed-up, or 3 if in doubt.")
 @click.option("--plot", type=FILE, metavar="FILE", help="Draw both latency distributions (.png, .svg or .pdf).")
 @options.input_options
 @options.custom_ops_option

@@ -51,6 +51,40 @@ def test_the_gate_trips_on_a_shortfall_and_not_on_noise(cli, model, monkeypatch,
     assert cli("bench", model, model, "--min-speedup", minimum).exit_code == status
 
 
+def scripted_blocks(monkeypatch, speedup, noise):
+    """Each block is off by its own `noise`. Returns the blocks that were timed."""
+    rng, blocks = np.random.default_rng(0), []
+
+    def time_block(runners):
+        is_swapped = "other" in runners[0].session.name
+        blocks.append(np.tile([speedup * np.exp(rng.normal(0, noise)), 1], (4, 1)))
+        return blocks[-1][:, :: -1 if is_swapped else 1]
+
+    monkeypatch.setattr("bnfold.commands.bench.timing._time_block", time_block)
+    return blocks
+
+
+@pytest.mark.parametrize(("speedup", "status"), [(1.0, 0), (0.92, 1)])
+def test_a_noisy_gate_measures_until_it_can_tell(cli, model, monkeypatch, tmp_path, speedup, status):
+    blocks = scripted_blocks(monkeypatch, speedup, noise=0.15)
+    other = save(build(conv_bn), tmp_path / "other.onnx")
+    assert cli("bench", model, other, "--min-speedup", 1).exit_code == status
+    assert len(blocks) > 10
+
+
+def test_a_gate_that_cannot_tell_does_not_pass(cli, model, monkeypatch, tmp_path):
+    scripted_blocks(monkeypatch, 1.0, noise=1.0)
+    monkeypatch.setattr("bnfold.commands.bench.timing._GATE_SECONDS", 0)
+    result = cli("bench", model, save(build(conv_bn), tmp_path / "other.onnx"), "--min-speedup", 1)
+    assert result.exit_code == 3 and "too noisy" in result.stderr
+
+
+def test_timing_stops_once_the_interval_decides(model, monkeypatch, tmp_path):
+    blocks = scripted_blocks(monkeypatch, 2.0, noise=0.01)
+    assert bnfold.bench(model, save(build(conv_bn), tmp_path / "other.onnx")).optimiser_on.verdict == "faster"
+    assert len(blocks) == 2 * 3
+
+
 def test_another_exporters_names(cli, model, tmp_path):
     save(onnx.compose.add_prefix(build(conv_bn), "their_"), tmp_path / "other.onnx")
     assert cli("bench", model, "other.onnx").exit_code == 1

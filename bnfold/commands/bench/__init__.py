@@ -1,6 +1,5 @@
 """`bnfold bench`: the latency of two models, side by side."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,8 +10,8 @@ from bnfold.check.interface import pair_inputs
 from bnfold.check.runtime import Libraries
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.commands.bench.providers import CPU, ProviderOptions, ProviderRuntime, find_provider
-from bnfold.commands.bench.timing import NOISE, Contestant, race
-from bnfold.errors import BadInput, CheckFailed, owns_its_faults
+from bnfold.commands.bench.timing import Contestant, check_min_speedup, race, require_speedup
+from bnfold.errors import BadInput, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelFile, ModelLike, load
 from bnfold.graph.analysis import Analysis
@@ -36,11 +35,14 @@ def bench(
     seed: int = 0,
     custom_ops: Libraries = (),
 ) -> BenchReport:
-    """Time two models. Raises CheckFailed if the speed-up with the optimizer on is clearly below `min_speedup`."""
+    """Time two models.
+
+    With `min_speedup`, raises CheckFailed if the speed-up with the optimizer on is below it, and CouldNotVerify if the
+    timings are too noisy to tell.
+    """
     if threads < 1:
         raise BadInput(f"--threads must be 1 or more, not {threads}")
-    if min_speedup is not None and not 0 < min_speedup < math.inf:
-        raise BadInput(f"--min-speedup must be a number above 0, not {min_speedup}")
+    check_min_speedup(min_speedup)
     if plot is not None:
         from bnfold.commands.bench import plotting  # matplotlib is slow to import
 
@@ -51,12 +53,10 @@ def bench(
     refuse_to_overwrite(plot, original, other, *data_files, inputs, plugin, *runtime.custom_ops)
     names = pair_inputs(first.model, second.model, by_position)
     Analysis(second.model)  # refuses a model that is past the limits
-    report = measure(first, second.file, runtime, input_shapes, inputs, seed, names)
+    report = measure(first, second.file, runtime, input_shapes, inputs, seed, names, min_speedup)
     if plot is not None:
         plotting.draw(report, (first.file.name, second.file.name), Path(plot))
-    timing = report.optimiser_on
-    if min_speedup is not None and timing.interval[1] * NOISE < min_speedup:
-        raise CheckFailed(f"the speed-up of {timing.speedup:.2f}x is below --min-speedup {min_speedup:g}", report)
+    require_speedup(report.optimiser_on, min_speedup, report)
     return report
 
 
@@ -68,11 +68,16 @@ def measure(
     inputs: ArraysLike,
     seed: int,
     other_names: Mapping[str, str] = {},
+    min_speedup: float | None = None,
 ) -> BenchReport:
-    """`other_names` gives the name that an input of the original has in the other model, if that differs."""
+    """Time two models, for as long as `require_speedup` needs to decide `min_speedup`.
+
+    `other_names` gives the name that an input of the original has in the other model, if that differs.
+    """
     feeder = Feeder(original.model.graph, Analysis(original.model), input_shapes, inputs, seed)
     feeds = feeder.example(runtime.open(original.file))
     renamed = {other_names.get(name, name): array for name, array in feeds.items()}
     contestants = [Contestant(original.file, feeds), Contestant(other, renamed)]
-    on, off = (race(contestants, replace(runtime, optimize=flag)) for flag in (True, False))
+    on = race(contestants, replace(runtime, optimize=True), min_speedup)
+    off = race(contestants, replace(runtime, optimize=False))
     return BenchReport(on, off, runtime.on.name, runtime.threads, {name: array.shape for name, array in feeds.items()})
