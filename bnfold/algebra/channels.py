@@ -1,6 +1,10 @@
-"""Which channels of a layer carry anything, and the layer without the others."""
+"""Which channels of a layer carry anything, and the layer without the others.
+
+Nothing here assumes a size for the inputs: where the graph sets no bound, a channel may hold any number of its type.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,18 +21,43 @@ _FAINT = 1e-4
 _has_faint_channels: WeakKeyDictionary[Linear, bool] = WeakKeyDictionary()  # every sweep asks again
 
 
-class Levels(NamedTuple):
-    """For each channel, the value around which it lies, and how far it strays from that."""
+class ValueRange(NamedTuple):
+    """For each channel, bounds that hold at every position and for every finite input."""
 
-    level: Array
-    spread: Array
+    low: Array
+    high: Array
 
-    def take(self, positions: Array) -> "Levels":
-        return Levels(self.level[positions], self.spread[positions])
+    @classmethod
+    def unbounded(cls, channels: int, precision: Precision) -> "ValueRange":
+        return cls(np.full(channels, -precision.largest), np.full(channels, precision.largest))
 
-    def unsteady(self) -> "Levels":
-        """The same channels once zeros are mixed in at the border."""
-        return Levels(self.level, self.spread + np.abs(self.level))
+    @classmethod
+    def around(cls, center: Array, radius: Array) -> "ValueRange":
+        return cls(center - radius, center + radius)
+
+    @property
+    def center(self) -> Array:
+        return self.low / 2 + self.high / 2
+
+    @property
+    def radius(self) -> Array:
+        return self.high / 2 - self.low / 2
+
+    def take(self, positions: Array) -> "ValueRange":
+        return ValueRange(self.low[positions], self.high[positions])
+
+    def with_zero(self) -> "ValueRange":
+        """The range once padding is mixed in at the border."""
+        return ValueRange(np.minimum(self.low, 0), np.maximum(self.high, 0))
+
+    def within(self, precision: Precision) -> "ValueRange":
+        """Cut to what the type can hold. A NaN says nothing, so it becomes the widest bound."""
+        largest = precision.largest
+        return ValueRange(np.fmin(np.fmax(self.low, -largest), largest), np.fmax(np.fmin(self.high, largest), -largest))
+
+    def is_constant(self, precision: Precision) -> Array:
+        """Which channels do not vary, down to their last digit."""
+        return np.asarray(self.radius <= np.abs(self.center) * precision.eps + precision.floor)
 
 
 def is_faint(magnitudes: Array) -> bool:
@@ -60,42 +89,50 @@ def gains(layer: Linear) -> Array:
     return np.asarray(sums.reshape(weights.shape[:3]) * factor.reshape(factor.shape[:3]))
 
 
-def produced(layer: Linear, precision: Precision) -> Levels:
-    """The output of a layer, knowing nothing of its input.
+def output_range(layer: Linear, precision: Precision) -> ValueRange:
+    """For an input that may be anything."""
+    return ValueRange.around(layer.bias, gains(layer).sum(axis=2).ravel() * precision.largest).within(precision)
 
-    Small weights may be meant for large numbers. So each input is taken to be large enough for its weights to matter.
+
+def output_range_for(layer: Linear, given: ValueRange) -> ValueRange:
+    given = given.with_zero() if layer.window.is_padded else given
+    low, high = (end.reshape(layer.groups, 1, -1, 1) for end in given)
+    weights = (layer.weights.read() * layer.factor()).reshape(*layer.weights.shape[:3], -1)
+    terms = weights * low, weights * high
+    return ValueRange(*(layer.bias + end(*terms).sum(axis=(2, 3)).ravel() for end in (np.minimum, np.maximum)))
+
+
+def decayed_filters(layer: Linear, readers: Sequence[Linear], precision: Precision) -> Array:
+    """The filters that weight decay has brought so near to zero that no input can make them count.
+
+    Only rectifiers and pools may lie between the layer and its readers, so that all terms grow alike with the input.
+    A filter is then compared, for each input separately, with what that input contributes through the other filters.
     """
-    gain = gains(layer)
-    sizes = np.clip(1 / gain.max(axis=1), 1, precision.reach)
-    return Levels(layer.bias, np.sqrt(np.einsum("goi,goi,gi->go", gain, gain, sizes**2)).ravel())
-
-
-def passed_on(layer: Linear, levels: Levels) -> Levels:
-    """The output of a layer for an input that is known."""
-    spread = (levels.unsteady() if layer.window.is_padded else levels).spread.reshape(layer.groups, -1)
-    level = layer.bias + replace(layer, window=_plain(layer.window)).response(levels.level)
-    return Levels(level, np.einsum("goi,gi->go", gains(layer), spread).ravel())
+    own, margin = gains(layer)[0], precision.eps**2
+    decayed = np.asarray((own <= margin * own.max(axis=0)).all(axis=1))
+    for theirs in (gains(reader)[0] for reader in readers) if own[decayed].any() else ():
+        if (theirs[:, decayed] @ own[decayed] > margin * (theirs @ own)).any():
+            return np.zeros_like(decayed)
+    return decayed
 
 
 class Needs(NamedTuple):
     """What a layer needs of each of its input channels."""
 
     variation: Array  # the channel itself
-    level: Array  # its constant part, at least
+    constant: Array  # at least the center of its range
 
 
-def needs_of(layer: Linear, levels: Levels, precision: Precision) -> Needs:
-    """A term does not count if all such terms together stay below the rounding of each sum that they are in."""
-    gain, (level, spread) = gains(layer), (np.abs(part).reshape(layer.groups, -1) for part in levels)
-    sums = np.einsum("goi,gi->go", gain, level + spread) + np.abs(layer.bias).reshape(layer.groups, -1)
-    rounding = sums * float(np.finfo(precision.dtype).eps) / 2 / gain.shape[2]
-    sensitivity = np.divide(gain, np.maximum(rounding, np.finfo(np.float64).tiny)[..., None], out=gain).max(axis=1)
-    return Needs(np.ravel(sensitivity * spread > 1), np.ravel(sensitivity * level > 1))
-
-
-def is_steady(levels: Levels, precision: Precision) -> Array:
-    """Which channels are constant to their last digit."""
-    return np.asarray(levels.spread <= np.abs(levels.level) * float(np.finfo(precision.dtype).eps) + precision.floor)
+def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
+    """A term is not needed if all such terms together stay below the rounding of the least that the sum can hold."""
+    gain = gains(layer)
+    least = np.abs(layer.bias).reshape(layer.groups, -1)
+    if not layer.window.is_padded:  # at a padded border, any term but the bias may be missing
+        nearest_to_zero = np.abs(np.clip(0, given.low, given.high))
+        least = least + np.einsum("goi,gi->go", gain, nearest_to_zero.reshape(layer.groups, -1))
+    allowed = np.maximum(least * precision.eps / 2 / gain.shape[2], precision.floor)
+    sensitivity = np.divide(gain, allowed[..., None], out=gain).max(axis=1).ravel()
+    return Needs(sensitivity * given.radius > 1, sensitivity * np.abs(given.center) > 1)
 
 
 def without_constants(layer: Linear, removed: Array, carriers: Array) -> Linear:
@@ -146,7 +183,3 @@ def spreading(layer: Linear, outputs: Array) -> Linear:
     weights = np.zeros((1, outputs.size, int(outputs.sum()), *[1] * len(layer.window.axes)), np.float32)
     weights[0, outputs, np.arange(weights.shape[2])] = 1
     return Linear(Weights.of(weights), Window((Taps(),) * len(layer.window.axes)), np.where(outputs, 0, layer.bias))
-
-
-def _plain(window: Window) -> Window:
-    return Window(tuple(Taps(taps.number) for taps in window.axes))

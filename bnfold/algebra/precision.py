@@ -22,9 +22,17 @@ class Precision:
     reach: float  # the largest activation that a model is taken to have
 
     @property
+    def eps(self) -> float:
+        return float(np.finfo(self.dtype).eps)
+
+    @property
+    def largest(self) -> float:
+        return float(np.finfo(self.dtype).max)
+
+    @property
     def cancellation(self) -> float:
         """How many times as large as their sum terms may be, for it to stay within half the tolerance."""
-        return self.tolerance / 2 / float(np.finfo(self.dtype).eps)
+        return self.tolerance / 2 / self.eps
 
     def rounded(self, values: Array, factor: Array | float = 1.0) -> Array:
         """`values * factor`, computed in float64 and rounded once."""
@@ -45,8 +53,8 @@ class Precision:
         self._check(np.maximum(peak * in_scale.max(), bias), self.floor, peak and max(peak, bias))
         # A small scale on an input means that input may be large, and with it any error in its weights.
         smallest = in_scale.min(initial=1.0, where=in_scale > 0)
-        if smallest < 1 and 0 < peak * float(np.finfo(self.dtype).eps) ** 2 < self.floor / smallest:
-            typical = median(peaks[peaks > peak * float(np.finfo(self.dtype).eps)])
+        if smallest < 1 and 0 < peak * self.eps**2 < self.floor / smallest:
+            typical = median(peaks[peaks > peak * self.eps])
             self._check(0, self.floor / max(smallest, 1 / self.reach), typical)
 
     def _check(self, largest: float, loss: float, size: float) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from bnfold.algebra.affine import Affine, along, joined
 from bnfold.algebra.blocked import Blocked
-from bnfold.algebra.channels import Levels, narrowed, passed_on, spreading, without_constants
+from bnfold.algebra.channels import ValueRange, narrowed, output_range_for, spreading, without_constants
 from bnfold.algebra.combine import chained, regrouped, total
 from bnfold.algebra.dims import product, ratio, unknown
 from bnfold.algebra.linear import Linear, Weights
@@ -133,10 +133,13 @@ def test_constant_filters_are_spread_back(rng, x):
     assert same(run(spreading(layer, live), run(narrowed(layer, live, np.ones(CHANNELS, bool)), x)), run(layer, x))
 
 
-def test_levels_bound_what_a_layer_gives(rng, x):
+def test_value_ranges_bound_what_a_layer_gives(rng, x):
     layer, level, spread = any_layer(rng), rng.normal(size=CHANNELS), rng.random(CHANNELS)
-    y, bounds = run(layer, along(-3, spread, level)(np.sign(x))), passed_on(layer, Levels(level, spread))
-    assert (np.abs(y - bounds.level[:, None, None]) <= bounds.spread[:, None, None] + 1e-12).all()
+    y, bounds = (
+        run(layer, along(-3, spread, level)(np.sign(x))),
+        output_range_for(layer, ValueRange.around(level, spread)),
+    )
+    assert (np.abs(y - bounds.center[:, None, None]) <= bounds.radius[:, None, None] + 1e-12).all()
 
 
 def test_ties_are_transitive():

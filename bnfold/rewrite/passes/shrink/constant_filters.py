@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.channels import has_faint_channels, is_steady, narrowed, produced, spreading
+from bnfold.algebra.channels import has_faint_channels, narrowed, output_range, spreading
 from bnfold.algebra.widths import Width, rounded_up
 from bnfold.graph.nodes import required
 from bnfold.rewrite.edit import Edit, New, Pass
@@ -22,7 +22,7 @@ class SkipConstantFilters(Pass):
         if layer.groups > 1 or not has_faint_channels(layer) or self.model.would_grow(node):
             return None
         precision = self.model.precision(result)
-        varying = ~is_steady(produced(layer, precision), precision)
+        varying = ~output_range(layer, precision).is_constant(precision)
         outputs = rounded_up(varying, [Width(np.arange(layer.outputs))], np.zeros(layer.outputs))
         cost = int(outputs.sum()) * (layer.cost // layer.outputs + layer.outputs + _STORING)
         if cost > _MOST_LEFT * layer.cost or (layer.cost - cost) * self.positions(result, layer.axis) < _LEAST_SAVING:

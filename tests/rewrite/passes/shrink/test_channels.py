@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from graphs import BN, build, error, folded, left, widths
+from graphs import BN, build, error, folded, left, session, widths
 
 import bnfold
 
 HALF, QUARTER, FRONT = np.resize([1.0, 0], 64), np.resize([1.0, 0, 0, 0], 64), np.repeat([1.0, 0], 32)
+BELOW = (1 - HALF)[:, None, None]
 
 
 def masked(g, x, mask=HALF, level=0.0):
@@ -67,10 +68,11 @@ def dense_block(g):
 NARROWED = {
     "zero gamma": ([32, 6], lambda g: head(g, active(g))),
     "decayed gamma": ([32, 6], lambda g: head(g, active(g, mask=HALF + 1e-20))),
-    "small gamma far below a relu": (
+    "small gamma behind a bound, far below a relu": (
         [32, 6],
-        lambda g: head(g, g.Relu(g.Sub(wide(g, mask=HALF + 1e-7), (1 - HALF)[:, None, None]))),
+        lambda g: head(g, g.Relu(g.Sub(masked(g, g.Tanh(g.conv(image(g), outs=64)), HALF + 1e-7), BELOW))),
     ),
+    "integer exponents": ([32, 6], lambda g: head(g, g.Pow(active(g), g.const(np.full((64, 1, 1), 2), np.int64)))),
     "rounded up to a block": ([32, 6], lambda g: head(g, active(g, mask=np.arange(64) < 17))),
     "all dead": ([16, 6], lambda g: head(g, g.Tanh(wide(g, mask=0 * HALF, level=1)))),
     "constants into a bias": ([16, 6], lambda g: g.pointwise(g.Sigmoid(wide(g, mask=QUARTER, level=1)), ins=64)),
@@ -164,6 +166,11 @@ WHOLE = {
     "made up for": lambda g: g.Conv(active(g, mask=HALF + 1e-9), g.normal(6, 64, 1, 1) / (HALF + 1e-9)[:, None, None]),
     "a large feature": large_feature,
     "a relu that larger inputs would fire": lambda g: head(g, g.Relu(g.Sub(wide(g, mask=HALF + 1e-5), 1e-3))),
+    "a relu that huge inputs would fire": lambda g: head(g, g.Relu(g.Sub(wide(g, mask=HALF + 1e-7), BELOW))),
+    "decayed, but made up for": lambda g: g.Conv(
+        active(g, mask=HALF + 1e-20), g.normal(6, 64, 1, 1) / (HALF + 1e-20)[:, None, None]
+    ),
+    "the mask of a dropout": lambda g: [head(g, (both := g.Dropout(active(g), outputs=2))[0]), g.Cast(both[1], to=1)],
     "too few to gain a block": lambda g: head(g, active(g, mask=np.arange(64) < 49)),
     "constants before a padded depthwise": lambda g: g.pointwise(
         g.Relu(g.conv(g.Tanh(wide(g, level=1)), ins=64, outs=64, group=64)), ins=64
@@ -222,3 +229,42 @@ def test_a_large_layer_skips_constant_filters_whose_channels_must_stay(size, exp
     model = build(lambda g: g.Add(x := g.input(1, 64, size, size), middle(g, x, level=1)))
     result = bnfold.fold(model, merge=False).model
     assert widths(result) == expected and error(model, result) < 2e-5
+
+
+def readings_of_16_bits(g):
+    """Each Relu bends somewhere inside the range of the data, and one filter is zero."""
+    weights = g.normal(64, 6) * (np.arange(64) > 0)[:, None]
+    bias = -(weights * g.rng.uniform(0, 65535, (64, 6))).sum(axis=1)
+    return g.dense(g.Relu(g.Gemm(g.input("batch", 6), weights, bias, transB=1)), 64)
+
+
+def tiny_beside_ordinary(g):
+    tiny = g.MatMul(g.input("batch", 6), g.normal(6, 32) * 1e9 * (np.arange(32) > 0))
+    return g.dense(g.Concat(g.Relu(tiny), g.Relu(g.dense(g.input("batch", 6), 6, 32)), axis=1), 64)
+
+
+def saturated_at_usual_sizes(g):
+    weights = g.normal(64, 6) * np.where(HALF, 1, 1e-6)[:, None]
+    return g.dense(g.Tanh(g.Gemm(g.input("batch", 6), weights, 12 * (1 - HALF), transB=1)), 64)
+
+
+def dip_between_the_bounds(g):
+    """HardSwish is 0 at both ends of the range from -3 to 0, but not between them."""
+    y = g.Clip(g.dense(g.input("batch", 6), 6, 64), -3.0, 0.0)
+    return g.dense(g.HardSwish(g.Mul(y, np.arange(64.0) > 0)), 64)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes"),
+    [
+        (readings_of_16_bits, [65535]),
+        (tiny_beside_ordinary, [1e-9, 1]),
+        (saturated_at_usual_sizes, [1e8]),
+        (dip_between_the_bounds, [1]),
+    ],
+)
+def test_no_size_is_assumed_for_the_inputs(recipe, sizes):
+    model, rng = build(recipe), np.random.default_rng(0)
+    feeds = {f"x{i}": (size * rng.random((100, 6))).astype(np.float32) for i, size in enumerate(sizes)}
+    want, got = (session(each).run(None, feeds)[0] for each in (model, bnfold.fold(model, verify=False).model))
+    assert np.abs(got - want).max() < 1e-4 * np.abs(want).max()

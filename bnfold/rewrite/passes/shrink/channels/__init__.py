@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.channels import has_faint_channels, is_faint, is_steady, narrowed, needs_of, without_constants
+from bnfold.algebra.channels import has_faint_channels, is_faint, narrowed, needs_of, without_constants
 from bnfold.algebra.widths import BLOCK, Width, classes, rounded_up
 from bnfold.graph.nodes import BATCHNORM, attribute, op, readers, required
 from bnfold.graph.ops.layers import LAYERS
@@ -59,11 +59,11 @@ class _Reading(NamedTuple):
 
 def _reading(region: Region, node: ir.Node) -> _Reading:
     layer, x, precision = region.layers[node], region.tensors[required(node)], region.model.precision(node.outputs[0])
-    needs = needs_of(layer, x.levels, precision)
+    needs, center = needs_of(layer, x.range, precision), x.range.center
     if not layer.window.is_padded:
-        return _Reading(needs.variation, x.levels.level, np.zeros(layer.inputs))
-    steady = is_steady(x.levels, precision)
-    return _Reading(needs.variation | (needs.level & ~steady), x.levels.level * needs.level, x.levels.level * steady)
+        return _Reading(needs.variation, center * needs.constant, np.zeros(layer.inputs))
+    steady = x.range.is_constant(precision)
+    return _Reading(needs.variation | (needs.constant & ~steady), center * needs.constant, center * steady)
 
 
 def _choose(region: Region, readings: dict[ir.Node, _Reading]) -> Array:
@@ -88,7 +88,7 @@ def _choose(region: Region, readings: dict[ir.Node, _Reading]) -> Array:
 
 
 def _narrowing(region: Region) -> Edit | None:
-    if not all(np.isfinite(channels.levels).all() for channels in region.tensors.values()):
+    if not all(np.isfinite(layer.weights.peaks).all() for layer in region.layers.values()):
         return None
     readings = {node: _reading(region, node) for node in region.readers}
     if (kept := _choose(region, readings)).all():

@@ -7,69 +7,61 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array, along
 from bnfold.algebra.blocked import Blocked
-from bnfold.algebra.channels import Levels
+from bnfold.algebra.channels import ValueRange
 from bnfold.graph.analysis.evaluator import Kernel, find_kernel
 from bnfold.graph.nodes import attribute, op, required
 from bnfold.graph.operators import Operator
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.shrink.channels.region import Channels, Region
 
-# None of these is steep anywhere, so that a small change in its input stays small.
+# In each operand, these are monotonic between the turning points below.
 ELEMENTWISE = frozenset(
     """Abs Add Celu Clip Div Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Max Mean Min Mish Mul PRelu Pow Relu Selu
     Sigmoid Softplus Softsign Sub Sum Swish Tanh""".split()
 )
-_MOST_OPERANDS = 32
-_MARGIN = 1e4  # an activation counts as flat only if it is so for inputs that stray this many times as far
+_TURNING_POINTS = (0.0, -0.7518, -1.1924, -1.2785, -1.5)  # of Abs and the rectifiers, Gelu, Mish, Swish and HardSwish
 
 
 def elementwise(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
-    analysis = region.model.analysis
-    divisor = analysis.constant(node.inputs[1]) if op(node) in ("Div", "Pow") else np.ones(1)
-    if divisor is None or (op(node) == "Pow" and (divisor < 1).any()):
-        raise Blocked("is steep in places")
-    if op(node) == "Clip" and not all(map(analysis.is_constant, filter(None, node.inputs[1:]))):
-        raise Blocked("has bounds that are computed at run time")
-    if len(node.inputs) > _MOST_OPERANDS:
-        raise Blocked("has too many operands to try each")
-    types = tuple(value and ir.DataType.FLOAT for value in node.inputs)
-    if not (kernel := find_kernel(analysis.opset, Operator.of(node), types)):
+    analysis, precision = region.model.analysis, region.model.precision(required(node))
+    if op(node) in ("Clip", "Div", "Pow") and not all(map(analysis.is_constant, filter(None, node.inputs[1:]))):
+        raise Blocked("has a bound, a divisor or an exponent that is computed at run time")
+    if op(node) == "Swish" and attribute(node, "alpha", 1.0) != 1:
+        raise Blocked("turns at another point")
+    dtype = ir.DataType.DOUBLE if precision.dtype == np.float64 else ir.DataType.FLOAT
+    if not (kernel := find_kernel(analysis.opset, Operator.of(node), tuple(value and dtype for value in node.inputs))):
         raise Blocked("cannot be computed ahead of time")
     operands = [_operand(region, node, index, x) if value else None for index, value in enumerate(node.inputs)]
-    return [x._replace(levels=_result(kernel, operands, x.numbers.size))]
+    if op(node) == "Pow" and operands[1] and operands[1].radius.any():
+        raise Blocked("has exponents that vary within a channel")
+    return [x._replace(range=_result(kernel, operands, x.numbers.size).within(precision))]
 
 
-def _operand(region: Region, node: ir.Node, index: int, x: Channels) -> Levels:
+def _operand(region: Region, node: ir.Node, index: int, x: Channels) -> ValueRange:
     if (constant := region.model.analysis.constant(value := required(node, index))) is None:
         if (other := region.channels(value, x.axis)) is None:
-            return Levels(np.zeros(1), np.ones(1))
+            return ValueRange.unbounded(1, region.model.precision(value))
         region.tie(x.numbers, other.numbers)
-        return other.levels
+        return other.range
+    if not constant.size:
+        raise Blocked("has an empty operand")
     if constant.ndim < -x.axis or constant.shape[x.axis] == 1:
-        low, high = (np.array(end, np.float64) for end in (constant.min(), constant.max()))
-    else:
-        narrow_input(region, node, index, x.axis, x.numbers)
-        rows = np.moveaxis(constant, x.axis, 0).reshape(x.numbers.size, -1).astype(np.float64)
-        low, high = rows.min(axis=1), rows.max(axis=1)
-    return Levels(np.where(low == high, low, (low + high) / 2), np.where(low == high, 0, (high - low) / 2))
+        return ValueRange(np.array(constant.min(), np.float64), np.array(constant.max(), np.float64))
+    narrow_input(region, node, index, x.axis, x.numbers)
+    rows = np.moveaxis(constant, x.axis, 0).reshape(x.numbers.size, -1).astype(np.float64)
+    return ValueRange(rows.min(axis=1), rows.max(axis=1))
 
 
-def _result(kernel: Kernel, operands: list[Levels | None], count: int) -> Levels:
-    """Run the operator at its operands' levels, and see how far the result moves as they stray."""
-    varying = {index: each for index, each in enumerate(operands) if each and each.spread.any()}
-    alone = np.eye(len(varying))
-    # Each row is one trial: all operands stray together, then each alone, then each a long way. So one run does all.
-    moves = np.concatenate([np.ones((1, len(varying))), alone, _MARGIN * alone])
-    steps = dict(zip(varying, np.concatenate([0 * moves[:1], moves, -moves]).T[..., None], strict=True))
-    inputs = [
-        each and (each.level + steps[i] * each.spread if i in steps else each.level) for i, each in enumerate(operands)
-    ]
-    inputs[0] = np.broadcast_to(np.asarray(inputs[0]), (1 + 2 * len(moves), count))
-    level, *trials = kernel(inputs)[0].astype(np.float64)
-    moved = np.abs(trials - level).reshape(2, len(moves), count).max(axis=0)
-    near, far = np.split(moved, [1 + len(varying)])
-    capped = (np.minimum(distance, each.spread) for distance, each in zip(far, varying.values(), strict=True))
-    return Levels(level, np.max([*near, *capped], axis=0))
+def _result(kernel: Kernel, operands: list[ValueRange | None], channels: int) -> ValueRange:
+    """Run the operator on the ends of its operands' ranges, and on the turning points between them."""
+    points = np.array([-np.inf, np.inf, *_TURNING_POINTS])[:, None]
+    inputs = [each and (np.clip(points, *each) if each.radius.any() else each.low) for each in operands]
+    inputs[0] = np.broadcast_to(np.asarray(inputs[0]), (len(points), channels))
+    # Two operands are tried in every pairing. Where there are more, the result rises with each.
+    if len(inputs) == 2 and inputs[1] is not None and inputs[1].ndim == 2:
+        inputs[1] = inputs[1][:3, None]
+    results = kernel(inputs)[0].reshape(-1, channels).astype(np.float64)
+    return ValueRange(results.min(axis=0), results.max(axis=0))
 
 
 def batchnorm(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
@@ -84,7 +76,8 @@ def batchnorm(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
             edit.parameters[node] = replace(norm, map=step, mean=norm.mean[own], variance=norm.variance[own])
 
     region.narrowings.append(narrow)
-    return [x._replace(levels=Levels(scale * x.levels.level + shift, np.abs(scale) * x.levels.spread))]
+    ends = np.sort(scale * np.stack(x.range) + shift, axis=0)
+    return [x._replace(range=ValueRange(*ends).within(region.model.precision(node.outputs[0])))]
 
 
 def instance_norm(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
@@ -96,8 +89,8 @@ def instance_norm(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
         raise Blocked("has parameters of the wrong length")
     for index in (1, 2):
         narrow_input(region, node, index, -1, x.numbers)
-    spread = np.minimum(x.levels.spread / np.sqrt(attribute(node, "epsilon", 1e-5)), 1) * np.abs(scale)
-    return [x._replace(levels=Levels(bias.astype(np.float64), spread))]
+    radius = 2 * x.range.radius / np.sqrt(attribute(node, "epsilon", 1e-5)) * np.abs(scale)
+    return [x._replace(range=ValueRange.around(bias, radius).within(region.model.precision(node.outputs[0])))]
 
 
 def narrow_input(region: Region, node: ir.Node, index: int, axis: int, numbers: Array) -> None:
@@ -106,6 +99,7 @@ def narrow_input(region: Region, node: ir.Node, index: int, axis: int, numbers: 
 
     def narrow(kept: Array, edit: Edit) -> None:
         if not kept[numbers].all():
-            edit.inputs[node, index] = read().compress(kept[numbers], axis).astype(np.float64)
+            narrower = read().compress(kept[numbers], axis)
+            edit.inputs[node, index] = narrower.astype(np.float64) if narrower.dtype.kind == "f" else narrower
 
     region.narrowings.append(narrow)

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked, Cause
-from bnfold.algebra.channels import passed_on, produced
+from bnfold.algebra.channels import ValueRange, decayed_filters, output_range, output_range_for
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.widths import Width
-from bnfold.graph.nodes import BATCHNORM, attribute, op, required
+from bnfold.graph.nodes import BATCHNORM, attribute, has_other_results, op, reads, required
 from bnfold.graph.ops.layers import LAYERS
 from bnfold.graph.view import ModelView
 from bnfold.rewrite.passes.shrink.channels import elementwise, layout
@@ -24,6 +25,7 @@ CROSSINGS: dict[str, Callable[[Region, ir.Node, Channels], list[Channels]]] = {
     "Concat": layout.concat,
     "Shape": layout.shape,
 }
+_HOMOGENEOUS = frozenset({"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool"})
 
 
 def tensors_around(model: ModelView, start: ir.Value, whole_groups: bool) -> set[ir.Value]:
@@ -64,6 +66,8 @@ def follow_channels(model: ModelView, tensors: set[ir.Value], whole_groups: bool
             elif followed and op(node) not in CROSSINGS:
                 raise Blocked("needs all its channels")
             elif followed:
+                if has_other_results(node) and op(node) != "Split":
+                    raise Blocked("gives a mask or indices too")
                 region.tensors.update(zip(node.outputs, CROSSINGS[op(node)](region, node, followed[0]), strict=False))
         except Blocked:
             for channels in followed:
@@ -89,12 +93,37 @@ def _meet_layer(region: Region, node: ir.Node, produces: bool) -> None:
         firsts = x.numbers.reshape(layer.groups, -1)[:, 0]
         region.tie(x.numbers, firsts.repeat(layer.inputs // layer.groups))
         numbers = firsts.repeat(layer.outputs // layer.groups)
-        region.tensors[result] = Channels(layer.axis, numbers, passed_on(layer, x.levels))
+        region.tensors[result] = Channels(layer.axis, numbers, output_range_for(layer, x.range).within(precision))
     else:
         if x:
             region.readers.append(node)
             region.widths += [Width(x.numbers, layer.groups)] * (layer.groups > 1)
         if produces and layer.outputs > 1:  # a single channel may be broadcast
-            region.tensors[result] = Channels(layer.axis, region.fresh(layer.outputs), produced(layer, precision))
+            region.tensors[result] = Channels(layer.axis, region.fresh(layer.outputs), _produced(model, node))
             region.widths.append(Width(region.tensors[result].numbers, layer.groups))
     region.layers[node] = layer
+
+
+def _produced(model: ModelView, node: ir.Node) -> ValueRange:
+    layer, precision = model.layer(node), model.precision(node.outputs[0])
+    found = output_range(layer, precision)
+    with suppress(Blocked):
+        readers = _layers_behind_rectifiers(model, node.outputs[0])
+        if layer.groups == 1 and all((r.groups, r.axis, r.inputs) == (1, layer.axis, layer.outputs) for r in readers):
+            decayed = decayed_filters(layer, readers, precision)
+            return ValueRange(*(np.where(decayed, layer.bias, end) for end in found))
+    return found
+
+
+def _layers_behind_rectifiers(model: ModelView, start: ir.Value) -> list[Linear]:
+    """All that depends on a tensor's numbers. Raises Blocked if it is more than rectifiers, pools and then layers."""
+    layers, waiting = [], [start]
+    for value in waiting:
+        for node, index in reads(value):
+            if op(node) in _HOMOGENEOUS:
+                waiting.append(node.outputs[0])
+            elif op(node) in LAYERS and not index and not attribute(node, "transA"):
+                layers.append(model.layer(node))
+            else:
+                raise Blocked("may magnify small values")
+    return layers

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array, along
 from bnfold.algebra.blocked import Blocked, Cause
-from bnfold.algebra.channels import Levels
+from bnfold.algebra.channels import ValueRange
 from bnfold.algebra.widths import Width
 from bnfold.graph.nodes import RESHAPES, attribute, op, operand, required
 from bnfold.graph.ops.sizes import Entry, copies, target_of
@@ -26,7 +26,7 @@ def moved(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
     """Send a map across the node whose scale says, for each channel, where it came from."""
     if region.tensors.get(required(node)) is not x or any(value in region.tensors for value in node.inputs[1:]):
         raise Blocked("uses the tensor for something other than its data")
-    model, results, parts = region.model, [], []
+    model, data, results, parts = region.model, required(node), [], []
     maps = across(model, node, along(x.axis, np.arange(x.numbers.size) + 1.0))
     for index, step in maps.items():
         if len(step.sizes) != 1 or not step.fits(model.analysis.shape(node.outputs[index])):
@@ -36,7 +36,11 @@ def moved(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
     if len(results) < len(node.outputs) and op(node) == "Split":
         raise Blocked("has an empty part")
     if not passes_shift(model, node, x.axis, x.numbers.size):
-        results = [y._replace(levels=y.levels.unsteady()) for y in results]
+        results = [y._replace(range=y.range.with_zero()) for y in results]
+    if attribute(node, "mode") == "cubic":  # it overshoots, by as much as its coefficient says
+        overshoot = (2 + abs(attribute(node, "cubic_coeff_a", -0.75))) ** len(model.analysis.shape(data) or ())
+        wider = ValueRange.around(results[0].range.center, results[0].range.radius * overshoot)
+        results = [results[0]._replace(range=wider.within(model.precision(node.outputs[0])))]
     if op(node) in ("Slice", "Split") and not np.array_equal(parts[0], np.arange(x.numbers.size)):
         region.widths += (Width(y.numbers) for y in results)
         (_slice if op(node) == "Slice" else _split)(region, node, x, parts)
@@ -119,15 +123,13 @@ def shape(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
 def concat(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
     analysis = region.model.analysis
     parts = [region.channels(value, x.axis) for value in node.inputs if value]
-    unknown = Channels(x.axis, np.zeros(1, int), Levels(np.zeros(1), np.ones(1)))
-    numbers, levels = zip(
-        *((each.numbers, np.stack(each.levels)) for each in (part or unknown for part in parts)), strict=True
-    )
+    unknown = Channels(x.axis, np.zeros(1, int), ValueRange.unbounded(1, region.model.precision(node.outputs[0])))
+    numbers = [(part or unknown).numbers for part in parts]
+    lows, highs = zip(*((part or unknown).range for part in parts), strict=True)
     if not (rank := len(analysis.shape(node.outputs[0]) or ())):
         raise Blocked("works on a tensor of unknown rank", Cause.DYNAMIC)
     if attribute(node, "axis") % rank - rank == x.axis:
-        return [Channels(x.axis, np.concatenate(numbers), Levels(*np.concatenate(levels, axis=1)))]
+        return [Channels(x.axis, np.concatenate(numbers), ValueRange(np.concatenate(lows), np.concatenate(highs)))]
     for first, second in pairwise(numbers):
         region.tie(first, second)
-    level, spread = np.stack(levels, axis=1)
-    return [x._replace(levels=Levels(level[0], (np.abs(level - level[0]) + spread).max(axis=0)))]
+    return [x._replace(range=ValueRange(np.min(lows, axis=0), np.max(highs, axis=0)))]

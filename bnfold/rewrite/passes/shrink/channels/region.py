@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.blocked import Blocked, Cause
-from bnfold.algebra.channels import Levels
+from bnfold.algebra.channels import ValueRange
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.widths import Width
 from bnfold.graph.ops.sizes import Entry
@@ -26,10 +26,10 @@ class Channels(NamedTuple):
 
     axis: int  # counted from the end
     numbers: Array
-    levels: Levels
+    range: ValueRange
 
     def take(self, positions: Array, axis: int | None = None) -> "Channels":
-        return Channels(axis or self.axis, self.numbers[positions], self.levels.take(positions))
+        return Channels(axis or self.axis, self.numbers[positions], self.range.take(positions))
 
 
 @dataclass
@@ -68,4 +68,6 @@ class Region:
         size = None if shape is None else shape[axis] if -axis <= len(shape) else 1
         if not isinstance(size, int):
             raise Blocked("reads a tensor whose number of channels is not known", Cause.DYNAMIC)
-        return None if size == 1 else Channels(axis, np.full(size, PINNED), Levels(np.zeros(size), np.ones(size)))
+        if size == 1:
+            return None
+        return Channels(axis, np.full(size, PINNED), ValueRange.unbounded(size, self.model.precision(value)))
