@@ -59,5 +59,5 @@ def as_input(values: Any) -> Tensor:
     """An array or tensor in the type that the module takes."""
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
-    tensor = torch.as_tensor(values).detach()
+    tensor = torch.as_tensor(values).detach().resolve_conj().resolve_neg()
     return tensor.float() if tensor.is_floating_point() else tensor

@@ -7,9 +7,11 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.ao.quantization import FakeQuantize, FakeQuantizeBase, FusedMovingAvgObsFakeQuantize
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
@@ -21,6 +23,7 @@ from bnfold.pytorch.checkpoints.flags import SPEC, TRUST, MissingFlag
 from bnfold.pytorch.checkpoints.rebuilding import missing_code
 from bnfold.pytorch.checkpoints.sources.source import Conventions
 from bnfold.pytorch.checkpoints.weights import Weights
+from bnfold.pytorch.tensors import tensors_in
 from bnfold.text import listing
 
 CheckpointLike = str | os.PathLike[str] | nn.Module | ExportedProgram | Mapping[str, object]
@@ -139,7 +142,13 @@ def _copy_program(program: ExportedProgram) -> ExportedProgram:
     """Not with deepcopy, which breaks a program whose parameter is called `input`."""
     with blaming("cannot copy the program, which is to stay unchanged"):
         torch.export.save(program, file := io.BytesIO())
-        return torch.export.load(io.BytesIO(file.getvalue()))
+        copied = torch.export.load(io.BytesIO(file.getvalue()))
+    # Saving drops the sign of a lazy view, so the values come from the original.
+    originals = program.state_dict | program.constants
+    for name, tensor in (copied.state_dict | copied.constants).items():
+        if isinstance(tensor, torch.Tensor) and isinstance(original := originals[name], torch.Tensor):
+            tensor.data = original.detach().clone()
+    return copied
 
 
 def _ready(checkpoint: Checkpoint) -> Checkpoint:
@@ -148,7 +157,29 @@ def _ready(checkpoint: Checkpoint) -> Checkpoint:
     module = checkpoint.module
     with blaming(f"cannot put {checkpoint.architecture} in eval mode on the CPU"):
         types = {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()} - {torch.float32}
-        module.cpu().float().eval()
+        _resolve_lazy_views(module.cpu().float().eval())
         for layer in module.modules():
             layer.training = False  # also where an override of train() would have it otherwise
+            _freeze_fake_quantization(layer)
     return replace(checkpoint, notes=tuple(f"weights in {dtype} are converted to float32" for dtype in types))
+
+
+def _resolve_lazy_views(module: nn.Module) -> None:
+    """Compute the tensors that are only marked as negated or conjugated, since the exporters read raw storage."""
+    held: list[object] = [*module.parameters(), *module.buffers(), *(vars(layer) for layer in module.modules())]
+    if isinstance(module, torch.jit.ScriptModule):
+        graph: Any = module.inlined_graph  # its nodes are valid only while it is held
+        held += [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+    for tensor in tensors_in(held):
+        if tensor.is_neg() or tensor.is_conj():
+            tensor.data = tensor.data.resolve_conj().resolve_neg()
+
+
+def _freeze_fake_quantization(layer: nn.Module) -> None:
+    """An observer goes on learning in eval mode, so the samples of the check would replace the trained ranges."""
+    if isinstance(layer, FakeQuantizeBase):
+        layer.disable_observer()
+    if isinstance(layer, FusedMovingAvgObsFakeQuantize):
+        one_per_channel = [len(layer.scale) if axis == layer.ch_axis else 1 for axis in range(4)]
+        layer(torch.zeros(one_per_channel))  # brings its scale up to date
+        cast(Any, layer).__class__ = FakeQuantize  # it now computes the same, with an operator that ONNX has

@@ -113,6 +113,8 @@ def missing_code(module: nn.Module) -> list[str]:
             queue += item
         elif isinstance(item, partial):
             queue += [item.func, item.args, item.keywords]
-        elif isinstance(item, nn.Module) or sources.helper(f"{type(item).__module__}.{type(item).__name__}"):
+        elif isinstance(item, nn.Module | torch.Tensor) or sources.helper(
+            f"{type(item).__module__}.{type(item).__name__}"
+        ):
             queue.append(vars(item))
     return list(missing)

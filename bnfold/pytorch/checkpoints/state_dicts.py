@@ -44,19 +44,17 @@ def load(module: nn.Module, tensors: Mapping[str, Any], architecture: str) -> No
     )
     if len(state) < len(tensors):
         raise BadInput("the checkpoint has some tensors twice, with and without `module.`: save only one set")
-    given, wanted = shapes(state), shapes(own)
     # Layers convert what their older versions saved. Weights that have today's names need no converting.
-    state._metadata = own._metadata if given.keys() >= wanted.keys() else None  # type: ignore[attr-defined]
+    state._metadata = own._metadata if shapes(state).keys() >= shapes(own).keys() else None  # type: ignore[attr-defined]
     what = f"the weights do not fit {architecture}"
-    misshapen = [
-        f"{name} is {list(shape)} where it needs {list(needed)}"
-        for name, shape in given.items()
-        if (needed := wanted.get(name)) and shape is not None and shape != needed
-    ]
-    if misshapen:
-        raise BadInput(f"{what}: {listing(misshapen, 2)}. {_ADVICE}")
-    with blaming(what, _ADVICE):
-        missing, unexpected = module.load_state_dict(state, strict=False)
+    try:
+        with blaming(what, _ADVICE):
+            missing, unexpected = module.load_state_dict(state, strict=False)
+    except BadInput:
+        # Shapes are compared only now, because a layer may resize its tensors as it loads, as an observer does.
+        if misshapen := _misshapen(state, module.state_dict()):
+            raise BadInput(f"{what}: {listing(misshapen, 2)}. {_ADVICE}") from None
+        raise
     loaded = {id(own[name]) for name in own.keys() - missing}  # safetensors keeps one name of a shared tensor
     faults = {
         "the checkpoint lacks": [name for name in without_counters(missing) if id(own[name]) not in loaded],
@@ -64,6 +62,15 @@ def load(module: nn.Module, tensors: Mapping[str, Any], architecture: str) -> No
     }
     if causes := [f"{fault} {listing(names, 3)}" for fault, names in faults.items() if names]:
         raise BadInput(f"{what}: {'; '.join(causes)}. {_ADVICE}")
+
+
+def _misshapen(given: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    wanted = shapes(own)
+    return [
+        f"{name} is {list(shape)} where it needs {list(needed)}"
+        for name, shape in shapes(given).items()
+        if (needed := wanted.get(name)) and shape is not None and shape != needed
+    ]
 
 
 def without_counters(names: Iterable[str]) -> list[str]:

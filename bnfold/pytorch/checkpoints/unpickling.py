@@ -26,6 +26,7 @@ from bnfold.pytorch.checkpoints.flags import TRUST
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 # These would be inert like any other name. But no honest checkpoint has them, and the user should know.
 _ALARMING = ("os", "posix", "nt", "sys", "subprocess", "builtins.eval", "builtins.exec", "builtins.__import__")
+_LAZY_VIEWS = {"neg": torch._neg_view, "conj": torch.conj}
 
 
 class Placeholder(nn.Module):
@@ -87,17 +88,43 @@ def _exactly(kind: type, value: Any) -> Any:
     return value
 
 
-def _tensor(storage: Any, offset: int, size: Any, stride: Any, dtype: Any = None) -> torch.Tensor:
+def _tensor(storage: Any, offset: int, size: Any, stride: Any, dtype: Any = None, flags: Any = None) -> torch.Tensor:
+    """`flags` mark a lazy view: torch saves its storage as it is, and notes that it is to be negated or conjugated."""
     layout = [[_exactly(int, number) for number in numbers] for numbers in (size, stride)]
     empty = torch.empty(0, dtype=_exactly(torch.dtype, dtype or storage.dtype))
-    return empty.set_(_exactly(torch.UntypedStorage, storage._untyped_storage), _exactly(int, offset), *layout)
+    tensor = empty.set_(_exactly(torch.UntypedStorage, storage._untyped_storage), _exactly(int, offset), *layout)
+    for flag, is_set in _exactly(dict, flags or {}).items():
+        if flag not in _LAZY_VIEWS:
+            raise BadInput(f"a tensor in the checkpoint has the unknown flag '{flag}': add {TRUST}")
+        tensor = _LAZY_VIEWS[flag](tensor) if is_set else tensor
+    return tensor
 
 
-def _parameter(tensor: torch.Tensor, requires_grad: bool = True, *_: object) -> nn.Parameter:
+def _tensor_v2(storage: Any, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any, flags: Any = None) -> Any:
+    return _tensor(storage, offset, size, stride, None, flags)
+
+
+def _tensor_v3(
+    storage: Any, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any, *dtype_and_flags: Any
+) -> Any:
+    return _tensor(storage, offset, size, stride, *dtype_and_flags)
+
+
+def _subclassed(rebuild: Any, subclass: object, arguments: Any, _attributes: object) -> Any:
+    """A subclass can change what its tensor computes, so it is noted for `missing_code` to find."""
+    tensor = rebuild(*arguments)
+    if torch.is_tensor(tensor) and origin(subclass) != "torch.Tensor":
+        vars(tensor)["saved_class"] = subclass
+    return tensor
+
+
+def _parameter(
+    tensor: torch.Tensor, requires_grad: bool = True, _hooks: Any = None, _state: Any = None
+) -> nn.Parameter:
     return nn.Parameter(_exactly(torch.Tensor, tensor), bool(requires_grad))
 
 
-def _cast(tensor: torch.Tensor, dtype: torch.dtype, *_: object) -> Any:
+def _cast(tensor: torch.Tensor, dtype: torch.dtype, _device: object = None, _requires_grad: object = False) -> Any:
     return _exactly(torch.Tensor, tensor).to(_exactly(torch.dtype, dtype))
 
 
@@ -106,15 +133,16 @@ def _numpy_number(dtype: Placeholder, data: bytes) -> object:
     return np.frombuffer(data, kind)[0].item() if kind.kind in "biuf" else dtype
 
 
-# Each returns plain data, or what the pickle had already. A tensor's hooks and attributes are left behind.
+# Each returns plain data, or what the pickle had already. A tensor's backward hooks and attributes are left behind.
+# The check of an export cannot see what loading has lost, so an argument that a maker does not know must be an error.
 _MAKERS: dict[str, Callable[..., object]] = {
     "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": lambda *arguments: _tensor(*arguments[:4]),
-    "torch._utils._rebuild_tensor_v3": lambda *arguments: _tensor(*(*arguments[:4], arguments[6])),
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _cast,
-    "torch._tensor._rebuild_from_type_v2": lambda rebuild, _subclass, arguments, _state: rebuild(*arguments),
+    "torch._tensor._rebuild_from_type_v2": _subclassed,
     "torch.nn.parameter.Parameter": _parameter,
     "torch.Size": torch.Size,
     "torch.device": lambda *_: torch.device("cpu"),

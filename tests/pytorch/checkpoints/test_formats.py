@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 import zipfile
 
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 
 import bnfold
 from bnfold import BadInput
+from bnfold.pytorch.checkpoints import formats
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -108,3 +110,61 @@ def test_the_reader_that_tells_the_format_is_the_one_that_loads(tmp_path, monkey
     with pytest.raises(BadInput, match=r"TorchScript.*--trust"):
         bnfold.export(path, input_shapes=["1,2"])
     assert not loads
+
+
+class Lazy(nn.Module):
+    """Each kind of tensor that a module can hold, as a view that torch has only marked as negated or conjugated."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 1)
+        self.conv.weight = nn.Parameter(torch.randn(4, 3, 1, 1, dtype=torch.cfloat).conj().imag)
+        self.register_buffer("shift", torch._neg_view(torch.arange(4.0).view(4, 1, 1)))
+        self.register_buffer("phases", torch.tensor([1j, 2j, 3j, 4j]).view(4, 1, 1).conj())
+        self.gain = torch._neg_view(torch.full((1,), 2.0))
+
+    def forward(self, x):
+        return (self.conv(x) + self.shift) * self.gain
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_lazy_views_keep_their_sign(tmp_path, whole, trust):
+    net = Lazy().eval()
+    path = saved(net if whole else net.state_dict(), tmp_path)
+    assert_computes(bnfold.export(path, model=f"{__file__}:Lazy", input_shapes=SHAPE, trust=trust).model, net)
+    _, loaded = formats.read(path, trust, {"Lazy": Lazy})
+    assert (loaded.phases if whole else loaded["phases"]).equal(net.phases)
+
+
+@pytest.mark.parametrize("capture", [lambda net, x: net, torch.jit.trace, torch.export.export])
+def test_lazy_views_keep_their_sign_in_memory(capture):
+    net = Lazy().eval()
+    del net.phases
+    captured = capture(net, (torch.zeros(2, 3, 8, 8),))
+    assert_computes(bnfold.export(captured, input_shapes=["2,3,8,8"], fixed_batch=True).model, net, batches=[2])
+    assert net.shift.is_neg()
+
+
+@pytest.mark.parametrize(("extra", "message"), [(({"doubled": True},), "unknown flag"), (({}, 2), "needs --trust")])
+def test_nothing_that_is_saved_with_a_tensor_is_dropped_in_silence(tmp_path, extra, message):
+    class FromTheFuture:
+        def __reduce__(self):
+            rebuild, arguments = torch.ones(1).__reduce_ex__(2)
+            return rebuild, (*arguments, *extra)
+
+    with pytest.raises(BadInput, match=message):
+        formats.read(saved({"weight": FromTheFuture()}, tmp_path), False, {})
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_a_subclass_of_tensor_in_a_saved_module_needs_its_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(Subclass, "__module__", "__main__")
+    monkeypatch.setattr(sys.modules["__main__"], "Subclass", Subclass, raising=False)
+    net = sequential()
+    net[1].running_mean = net[1].running_mean.as_subclass(Subclass)
+    with pytest.raises(BadInput, match=r"needs the code of __main__\.Subclass"):
+        bnfold.export(saved(net, tmp_path))

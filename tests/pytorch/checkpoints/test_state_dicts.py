@@ -4,6 +4,7 @@ import pytest
 import torch
 from checkpoints import NET, SHAPE, Net, assert_computes, count_batchnorms, trained
 from torch import nn
+from torch.ao import quantization
 from torch.nn.utils import prune
 
 import bnfold
@@ -35,3 +36,24 @@ def test_recalibrated_statistics_load_into_a_layer_that_tracks_none(tmp_path):
     report = bnfold.export(tmp_path / "settled.pt", model=net, input_shapes=["2,3"], fold=True)
     assert count_batchnorms(report.model) == 0
     assert_computes(report.model, bnfold.recalibrate(net, data).model, (3,))
+
+
+def prepared_for_qat(version):
+    net = nn.Sequential(quantization.QuantStub(), nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+    net.qconfig = quantization.get_default_qat_qconfig("x86", version)
+    return quantization.prepare_qat(quantization.fuse_modules_qat(net, [["1", "2", "3"]]))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
+@pytest.mark.parametrize("only_observed", [False, True])
+def test_quantization_aware_training_keeps_its_ranges(version, only_observed):
+    """The observers are saved while still on, and have seen a much wider range than the samples of the check have."""
+    torch.manual_seed(0)
+    net = prepared_for_qat(version)
+    if only_observed:
+        net.apply(quantization.disable_fake_quant)
+    net(10 * torch.randn(4, 3, 8, 8))
+    net.apply(quantization.enable_fake_quant)
+    report = bnfold.export(net.state_dict(), model=prepared_for_qat(version), input_shapes=SHAPE)
+    assert_computes(report.model, net.apply(quantization.disable_observer).eval())

@@ -55,5 +55,7 @@ class Timm(Source):
 
 def refuse_loading(arguments: object) -> None:
     """A config.json can choose a network and its sizes, and no more."""
-    if refused := [key for key, _ in entries(arguments) if any(word in key for word in _LOADING_WORDS)]:
-        raise BadInput(f"the arguments in config.json may not load anything, as '{refused[0]}' would")
+    for key, value in entries(arguments):
+        is_size = key.endswith(("_size", "_sizes"))  # such as pretrained_window_sizes
+        if value and not is_size and any(word in key for word in _LOADING_WORDS):
+            raise BadInput(f"the arguments in config.json may not load anything, as '{key}' would")

@@ -49,3 +49,12 @@ def test_timm_config_cannot_load_anything(timm_folder, change, message):
     (folder / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(BadInput, match=message):
         bnfold.export(folder)
+
+
+def test_arguments_that_only_sound_like_loading(tmp_path):
+    sizes = {"depths": (1, 1), "num_heads": (1, 1), "embed_dim": 16, "img_size": 32, "pretrained_window_sizes": (4, 4)}
+    net = trained(timm.create_model(name := "swinv2_tiny_window8_256", **sizes))
+    safetensors.torch.save_file(net.state_dict(), tmp_path / "model.safetensors")
+    config = {"architecture": name, "model_args": sizes | {"pretrained": False}, "input_size": [3, 32, 32]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_computes(bnfold.export(tmp_path).model, net, (3, 32, 32))
