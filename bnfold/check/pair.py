@@ -12,6 +12,7 @@ from bnfold.check.interface import check_overridable, pair_inputs, pair_outputs
 from bnfold.check.optimizer import compare_optimized
 from bnfold.check.runtime.branches import coverage
 from bnfold.check.runtime.pieces import Program
+from bnfold.check.tails import Tails, pair_cuts
 from bnfold.check.tolerance import Tolerances
 from bnfold.check.traits import traits_of
 from bnfold.files.load import Document
@@ -36,6 +37,7 @@ class Pair:
         traits, other_traits = self._baseline.traits, traits_of(second.model, analysis)
         names = pair_heads(first.model.graph, second.model.graph, traits, other_traits) | outputs
         self._names = {name: names[name] for name in (*traits, *outputs) if name in names}  # in the original's order
+        self._cuts = pair_cuts(traits, other_traits) | {a: b for a, b in self._names.items() if a not in outputs}
         self._roles: dict[str, Role] = {name: "output" if name in outputs else "head" for name in self._names}
         self._coarsest = max((each.tolerance for each in (*traits.values(), *other_traits.values())), default=0.0)
         self._file = second.file
@@ -66,6 +68,7 @@ class Pair:
         optimized = compare_optimized(baseline, self._file, samples[:2], wanted[:2], self._inputs, self._names)
         if optimized and not (report := verdict(optimized, samples)):
             return replace(report, reason=f"with onnxruntime's optimizer on, {report.reason}")
+        findings = Tails(baseline, other, self._cuts, self._inputs | self._names).settle(findings, samples)
         reached = [*coverage(baseline.program, samples).items(), *coverage(other, feeds).items()]
         missed = list(dict.fromkeys(place for place, ran in reached if not ran))
         missed = [place for place in missed if place.outer not in missed]

@@ -28,4 +28,4 @@ def check_against(
         findings = compare(roles, expected, got, tolerances, Experiment(whole, samples, plain))
     except CouldNotVerify as failure:
         return VerifyReport("different" if isinstance(failure, RunFailed) else "could not verify", str(failure))
-    return verdict(findings, samples, doubt(findings, must_follow_inputs=False))
+    return verdict(findings, samples, doubt(findings, is_strict=False))

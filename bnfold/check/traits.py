@@ -1,13 +1,13 @@
 """What checking needs to know about each tensor of a model, noted by name so that it outlasts the graph's edits."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from bnfold.algebra.dims import Shape
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import attribute, op, peeks, roots, subgraphs, walk
+from bnfold.graph.nodes import attribute, op, operand, peeks, roots, subgraphs, walk
 from bnfold.graph.view import PRECISION_OF
 
 RANDOM = frozenset("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split())
@@ -18,6 +18,20 @@ JUMPS = frozenset(
 )
 _PACKERS = frozenset("Optional SequenceConstruct SequenceEmpty SequenceInsert SplitToSequence ZipMap".split())
 _UNPACKERS = frozenset("ConcatFromSequence OptionalHasElement SequenceAt SequenceLength".split())
+# The inputs whose numbers decide how large an operator's output is, or how long it runs.
+_SIZE_INPUTS = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Loop": (0,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Tile": (1,),
+    "Upsample": (1,),
+}
+# Their outputs grow with their inputs, unlike those of the other discontinuous operators.
+_ROUNDERS = frozenset({"Ceil", "Floor", "Round"})
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,8 @@ class Traits:
     tolerance: float = 0.0  # that of the coarsest type that it was computed through
     jumps: bool = False  # it was computed through one of JUMPS
     rankings: frozenset[int | None] = frozenset()  # how many items each TopK or the like before it picks, if known
+    discontinuous_reader: tuple[str, int] | None = None  # such an operator that reads its floats, and as which input
+    sets_size: bool = False  # see `size_setters`
 
     @property
     def is_array(self) -> bool:
@@ -67,6 +83,9 @@ def traits_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Traits]:
         jumps = any(source.jumps for source in data) or bool(tolerance and _is_jump(node, analysis))
         rankings = frozenset(_ranking(node, analysis)).union(*(source.rankings for source in data))
         is_packed = op(node) in _PACKERS or (op(node) not in _UNPACKERS and any(s.is_packed for s in sources))
+        for index, source in enumerate(node.inputs if _is_jump(node, analysis) else ()):
+            if source and found[source].is_data and found[source].dtype in PRECISION_OF:
+                found[source] = replace(found[source], discontinuous_reader=(node.op_type, index))
         for value in node.outputs:
             info = analysis.info(value)
             found[value] = Traits(
@@ -79,7 +98,25 @@ def traits_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Traits]:
                 jumps=jumps,
                 rankings=rankings,
             )
+    for value in size_setters(model.graph) & found.keys():
+        if found[value].is_data:
+            found[value] = replace(found[value], sets_size=True)
     return defaultdict(Traits, {value.name: traits for value, traits in found.items() if value.name})
+
+
+def size_setters(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors in which large numbers can make a later tensor large, such as the scales of a Resize."""
+    waiting = [operand(node, index) for node in walk(graph) for index in _SIZE_INPUTS.get(op(node), ())]
+    found: set[ir.Value] = set()
+    while waiting:
+        value = waiting.pop()
+        if value is None or value in found:
+            continue
+        found.add(value)
+        node = value.producer()
+        if node is not None and (op(node) not in JUMPS or op(node) in _ROUNDERS):
+            waiting += (source for index, source in enumerate(node.inputs) if not peeks(node, index))
+    return found
 
 
 def _tolerance(dtype: ir.DataType) -> float:

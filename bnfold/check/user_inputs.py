@@ -114,7 +114,7 @@ def _fit(name: str, spec: Input, array: Array) -> list[Array]:
     if not spec.dims:
         return [array]
     array = array[None] if array.ndim == len(spec.dims) - 1 else array
-    if isinstance(batch := spec.dims[0], int) and array.ndim and len(array) > batch:
+    if isinstance(batch := spec.dims[0], int) and array.ndim and len(array) > batch > 0:
         return [array[start : start + batch] for start in range(0, len(array) - batch + 1, batch)][:_MOST_BATCHES]
     return [array]
 

@@ -1,7 +1,7 @@
 """The one comparison behind every verdict. A difference is rounding only if an experiment moves the tensor as much."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from bnfold.algebra.affine import Array
 from bnfold.check.compare.detections import in_same_order
 from bnfold.check.compare.difference import Difference, mean_error
-from bnfold.check.compare.findings import Finding
+from bnfold.check.compare.findings import ROUGH, Finding
 from bnfold.check.compare.noise import add_noise
 from bnfold.check.runtime import LoadFailed, RunFailed, Tensors
 from bnfold.check.runtime.pieces import Piece
@@ -20,7 +20,6 @@ from bnfold.reports.verify import Comparison, Role
 _MARGIN = 4  # how many times further than noise a difference may go
 _DRAWS = 16  # a tie falls the other way in about every second draw
 _FEWEST_DRAWS, _HOPELESS = 3, 100  # after so many draws, a difference so many times the noise needs no more
-_DROWNED = 5e-2  # a mean error past which a sample says nothing, even if noise explains it
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,8 @@ class _Pair:
     def __init__(self, name: str, role: Role, wanted: list[Any], got: list[Any], tolerances: Tolerances) -> None:
         self.name, self._role, self._wanted = name, role, wanted
         self._tolerance, self._jumps = tolerances.of(name), tolerances.traits[name].jumps
+        traits = tolerances.traits[name]
+        self._needs_evidence = role == "output" and traits.is_data and 0 not in (traits.shape or ())
         self._difference = Difference(wanted, got, is_inner=role == "boundary")
         self._over = self._difference.errors > self._tolerance * tolerances.channel_leeway
         self._over[:, 0] = self._difference.errors[:, 0] > self._tolerance
@@ -79,7 +80,7 @@ class _Pair:
         self._means = np.zeros(len(wanted))
         for sample in np.flatnonzero(self._over.any(axis=1)):
             self._means[sample] = mean_error(wanted[sample], got[sample])
-        self._is_drowned = self._over[:, 0] & (self._means > _DROWNED)
+        self._is_drowned = self._over[:, 0] & (self._means > ROUGH)
         self._moved, self._moved_means = np.zeros_like(self._difference.gaps), np.zeros(len(wanted))
 
     def observe(self, sample: int, plain: Any, noisy: Any) -> None:
@@ -107,7 +108,10 @@ class _Pair:
             column = 0 if by_column[0] else int(by_column.argmax())
             comparison = Comparison(self.name, self._role, float(by_column[column]), self._tolerance)
             return Finding.of(comparison, self._wanted, self._difference.channel(column) if column else None)
-        clear = np.flatnonzero(~self._is_drowned).tolist()
+        # The samples that agree closely decide. Without any, those that agree in most of their numbers do.
+        is_close = errors[:, 0] <= max(ROUGH, self._tolerance)
+        clear = np.flatnonzero(is_close if is_close.any() else ~self._is_drowned).tolist()
         error = float(errors[clear or slice(None), 0].max())
         comparison = Comparison(self.name, self._role, error, max(error, self._tolerance))
-        return Finding.of(comparison, [self._wanted[sample] for sample in clear], is_excused=error > self._tolerance)
+        finding = Finding.of(comparison, [self._wanted[sample] for sample in clear], None, error > self._tolerance)
+        return replace(finding, needs_evidence=self._needs_evidence)

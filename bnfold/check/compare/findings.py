@@ -13,6 +13,7 @@ from bnfold.reports import Comparison, VerifyReport
 
 _SATURATED = 1e-6
 _ADVICE = "; give real data with --inputs"
+ROUGH = 5e-2  # an error past which agreement means little, even if rounding explains it
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,11 @@ class Finding:
     is_excused: bool  # it misses the tolerance, by no more than rounding explains
     is_nan: bool  # in all its numbers
     is_blank: bool  # it is NaN, empty or drowned in rounding on every sample
+    is_padding: bool  # it holds one number, zero or negative, as a list of no detections is filled with
     varies: bool  # it is not constant either, nor a saturated head's zeros and ones
     follows_inputs: bool  # nor the same on every sample
+    needs_evidence: bool = False  # it is an output whose numbers depend on those of the inputs
+    condition: str | None = None  # how it was compared, if not from end to end
 
     @classmethod
     def of(
@@ -33,9 +37,36 @@ class Finding:
         arrays = [array.ravel() for array in map(as_array, values) if array.size]
         is_nan = bool(arrays) and all(array.dtype.kind == "f" and not np.isfinite(array).any() for array in arrays)
         is_blank = is_nan or not arrays
-        varies = comparison.role != "boundary" and not is_blank and _varies(arrays)
+        is_judged = comparison.role != "boundary" and not is_blank
+        varies = is_judged and _varies(arrays)
+        is_padding = is_judged and not varies and _is_padding(arrays)
         follows_inputs = varies and (len(values) == 1 or len(arrays) < len(values) or _differ(arrays))
-        return cls(comparison, channel, is_excused, is_nan, is_blank, varies, follows_inputs)
+        return cls(comparison, channel, is_excused, is_nan, is_blank, is_padding, varies, follows_inputs)
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether rounding moves some of its numbers a long way, on every sample."""
+        return self.is_excused and self.comparison.error > ROUGH
+
+    @property
+    def is_inconclusive(self) -> bool:
+        return self.needs_evidence and self.comparison.passed and (self.is_blank or self.is_padding or self.is_rough)
+
+    @property
+    def lack(self) -> str:
+        """Why it is inconclusive."""
+        if self.is_nan:
+            cause = "was all NaN or infinite"
+        elif self.is_excused:
+            cause = "is decided by rounding, as where scores tie"
+        else:
+            cause = "was empty" if self.is_blank else "was constant"
+        return f"the output '{self.comparison.tensor}' {cause}"
+
+
+def _is_padding(arrays: list[Array]) -> bool:
+    first = arrays[0][0]
+    return arrays[0].dtype.kind in "biuf" and bool(first <= 0) and all((array == first).all() for array in arrays)
 
 
 def _varies(arrays: list[Array]) -> bool:
@@ -53,43 +84,50 @@ def _differ(arrays: list[Array]) -> bool:
     return any(not np.array_equal(first[: other.size], other[: first.size]) for other in rest)
 
 
-def doubt(findings: Sequence[Finding], must_follow_inputs: bool = True) -> str | None:
-    """Why agreement in these outputs and heads proves nothing, if so."""
-    telling = {f.comparison.role for f in findings if (f.follows_inputs if must_follow_inputs else f.varies)}
-    for finding in (finding for finding in findings if finding.comparison.role == "output"):
-        name = finding.comparison.tensor
-        if finding.is_nan:
-            return f"the output '{name}' was all NaN or infinite{_ADVICE}"
-        if finding.is_blank and "head" not in telling:
-            cause = "is decided by rounding, as where scores tie" if finding.is_excused else "was empty"
-            return f"the output '{name}' {cause}{_ADVICE}"
-    return None if telling else f"the tensors compared were constant or saturated{_ADVICE}"
+def doubt(findings: Sequence[Finding], is_strict: bool = True) -> str | None:
+    """Why agreement in these tensors proves nothing, if so. Unless `is_strict`, they need not follow the inputs."""
+    for finding in findings:
+        if finding.needs_evidence and (finding.is_blank or (is_strict and finding.is_padding)):
+            return finding.lack + _ADVICE
+    if any(finding.follows_inputs if is_strict else finding.varies for finding in findings):
+        return None
+    return f"the tensors compared were constant or saturated{_ADVICE}"
 
 
 def verdict(
     findings: Sequence[Finding], samples: Sequence[Feeds], doubt: str | None = None, notes: Sequence[str] = ()
 ) -> VerifyReport:
     comparisons = [finding.comparison for finding in findings]
+    decisive = [finding.comparison for finding in findings if not finding.is_rough]
     excused = [
         f"the model amplifies rounding: '{finding.comparison.tensor}' differs {_amount(finding)}, and rounding noise"
         " alone moves it as much"
         for finding in findings
-        if finding.is_excused
+        if finding.is_excused and not finding.is_blank
+    ]
+    conditional = [
+        f"'{finding.comparison.tensor}' was empty, constant or decided by rounding, so it was compared"
+        f" {finding.condition}"
+        for finding in findings
+        if finding.condition
     ]
     report = VerifyReport(
         "equivalent",
-        "; ".join([*excused[-1:], *notes]) or None,
-        max(comparisons, key=lambda c: (not c.passed, c.error < np.inf or not c.passed, c.error), default=None),
+        "; ".join([*excused[-1:], *conditional[:1], *notes]) or None,
+        max(decisive, key=lambda each: (not each.passed, each.error), default=None),
         tensors_compared=len({comparison.tensor for comparison in comparisons}),
         input_shapes=tuple({name: array.shape for name, array in sample.items()} for sample in samples),
     )
     if first := next((finding for finding in findings if not finding.comparison.passed), None):
         reason = f"the first tensor that differs is '{first.comparison.tensor}', {_amount(first)}"
+        reason += f", {first.condition}" if first.condition else ""
         return replace(report, verdict="different", reason=reason, first_mismatch=first.comparison)
     return replace(report, verdict="could not verify", reason=doubt) if doubt else report
 
 
 def _amount(finding: Finding) -> str:
+    if finding.is_rough:
+        return "in places"
     if (error := finding.comparison.error) == np.inf:
-        return "in places" if finding.is_excused else "in its shape, type, NaNs or exact values"
+        return "in its shape, type, NaNs or exact values"
     return f"by {error:.1e}" + (f" of the values at {finding.channel}" if finding.channel else "")

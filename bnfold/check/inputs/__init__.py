@@ -14,6 +14,7 @@ from bnfold.check.inputs.declared import BATCH, describe, with_rank
 from bnfold.check.inputs.sources import INTEGER_RANGES, Source
 from bnfold.check.inputs.values import PIXELS
 from bnfold.check.runtime import Feeds, RunFailed, Session
+from bnfold.check.traits import size_setters
 from bnfold.check.user_inputs import ArraysLike, Input, ShapesLike, Unnamed, batches_for, bind, by_name, parse_shapes
 from bnfold.errors import BadInput, CouldNotVerify
 from bnfold.graph.analysis import Analysis
@@ -57,10 +58,11 @@ class Feeder:
         for name, (first, *_) in self._given.items():
             inputs[name] = bind(name, inputs[name], first.shape, self._sizes)
         self._random = {name: with_rank(name, spec) for name, spec in inputs.items() if name not in self._given}
-        self._sources = {
-            name: Source.of(values[name], analysis, set(spec.dims or ()) <= {1, BATCH}, more_landmarks.get(name, ()))
-            for name, spec in self._random.items()
-        }
+        setters = size_setters(graph)
+        self._sources: dict[str, Source] = {}
+        for name, spec in self._random.items():
+            value, is_single = values[name], set(spec.dims or ()) <= {1, BATCH}
+            self._sources[name] = Source.of(value, analysis, is_single, value in setters, more_landmarks.get(name, ()))
 
     @property
     def is_guessing(self) -> bool:

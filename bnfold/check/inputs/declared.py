@@ -10,7 +10,7 @@ from bnfold.errors import CouldNotVerify
 from bnfold.graph.analysis import Analysis
 
 BATCH = Unnamed("", 0)
-_NAMELESS = ("", "?", "none", "-1", "0")
+_NAMELESS = ("", "?", "none", "-1")
 
 
 def describe(values: Mapping[str, ir.Value], analysis: Analysis) -> dict[str, Input]:
@@ -26,6 +26,9 @@ def _describe(value: ir.Value, analysis: Analysis, inner_names: set[str]) -> Inp
     dims: list[int | str | Unnamed] = []
     for axis, dim in enumerate(shape or ()):
         name = str(value.shape[axis]) if value.shape is not None else ""
+        if name == "0":  # onnxruntime accepts only an empty tensor here, such as a cache with nothing in it yet
+            dims.append(0)
+            continue
         is_named = name.lower() not in _NAMELESS and (axis or name in inner_names)
         unnamed = Unnamed(str(value.name), axis) if axis else BATCH
         dims.append(dim if isinstance(dim, int) else name if is_named else unnamed)

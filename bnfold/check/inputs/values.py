@@ -1,5 +1,6 @@
 """Which numbers are worth feeding to an input, going by what the model does with it first."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ _MOVERS = RESHAPES | _KEEPERS | {"Concat", "Expand", "Gather", "Slice", "Split",
 _SUMMARIES = frozenset({"Abs", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"})
 _COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _LARGEST_LIST = 8  # of constants in one comparison
+_MASKING = 1e3  # a factor this large turns a mask into a term that hides scores from a Softmax
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,10 @@ class Normal:
 @dataclass(frozen=True)
 class Uniform:
     high: float
+    low: float = 0
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        return np.asarray(rng.random(shape, np.float32) * self.high)
+        return np.asarray(rng.random(shape, np.float32) * (self.high - self.low) + self.low)
 
 
 Range = Normal | Uniform
@@ -79,22 +82,51 @@ def _undo(node: ir.Node, index: int, analysis: Analysis) -> Normal | None:
 
 def landmarks(value: ir.Value, analysis: Analysis) -> Iterator[float]:
     """Numbers on both sides of each constant that an input is compared with."""
-    is_float, waiting = analysis.info(value).dtype.is_floating_point(), [value]
-    for value in waiting:
-        for node, index in reads(value):
-            if op(node) in _MOVERS | _SUMMARIES and not index:
-                waiting.append(node.outputs[0])
-            elif op(node) in _COMPARISONS and (numbers := analysis.constant(operand(node, 1 - index))) is not None:
-                for number in np.unique(numbers)[:_LARGEST_LIST].tolist() if numbers.dtype.kind in "iuf" else ():
-                    step = 1 + abs(number) / 2 if is_float else 1
-                    yield from (number, number + step, number - step)[: 2 if op(node) == "Equal" else 3]
+    is_float = analysis.info(value).dtype.is_floating_point()
+    for node, index in _uses(value, _MOVERS | _SUMMARIES):
+        numbers = analysis.constant(operand(node, 1 - index)) if op(node) in _COMPARISONS else None
+        if numbers is not None and numbers.dtype.kind in "iuf":
+            for number in np.unique(numbers)[:_LARGEST_LIST].tolist():
+                step = 1 + abs(number) / 2 if is_float else 1
+                yield from (number, number + step, number - step)[: 2 if op(node) == "Equal" else 3]
 
 
 def table_length(value: ir.Value, analysis: Analysis) -> int | None:
     """The length of what an input indexes, if it is a list of indices."""
-    lookups = (n for n, index in value.uses() if (op(n), index) == ("Gather", 1) and not attribute(n, "axis"))
-    shapes = (analysis.shape(required(node)) for node in lookups)
+    lookups = [n for n, index in _uses(value, RESHAPES | _KEEPERS) if (op(n), index) == ("Gather", 1)]
+    shapes = (analysis.shape(required(node)) for node in lookups if not attribute(node, "axis"))
     return min((shape[0] for shape in shapes if shape and isinstance(shape[0], int)), default=None)
+
+
+def is_mask(value: ir.Value, analysis: Analysis) -> bool:
+    """Whether an input is meant to hold zeros and ones, as a transformer's attention mask is."""
+    is_integer = analysis.info(value).dtype.is_integer()
+    if is_integer and re.search(r"(?<![a-z])mask(?![a-z])", str(value.name).lower()):
+        return True
+    for node, index in _uses(value, _MOVERS):
+        if is_integer and op(node) == "Cast" and attribute(node, "to") == ir.DataType.BOOL:
+            return True
+        if op(node) == "Sub" and _other_number(node, index, analysis) == 1:
+            factors = [_other_number(*use, analysis) for use in _uses(node.outputs[0], _MOVERS) if op(use[0]) == "Mul"]
+            if (is_integer and index == 1) or any(abs(factor or 0) >= _MASKING for factor in factors):
+                return True
+    return False
+
+
+def _uses(value: ir.Value, through: frozenset[str]) -> Iterator[tuple[ir.Node, int]]:
+    """The nodes that read a tensor's numbers, directly or `through` some operators, and as which input."""
+    waiting = [value]
+    for value in waiting:
+        for node, index in reads(value):
+            yield node, index
+            if op(node) in through and not index:
+                waiting.append(node.outputs[0])
+
+
+def _other_number(node: ir.Node, index: int, analysis: Analysis) -> float | None:
+    """The other operand of a binary operator, if it is one constant number."""
+    number = analysis.constant(operand(node, 1 - index))
+    return float(number.item()) if number is not None and number.size == 1 else None
 
 
 def _fits(part: Array | float, shape: tuple[int, ...]) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 import onnx_ir as ir
 
 from bnfold.check.baseline import Baseline
-from bnfold.check.compare.findings import Finding, verdict
+from bnfold.check.compare.findings import Finding, doubt, verdict
 from bnfold.check.inputs import Sample
 from bnfold.check.optimizer import compare_optimized, compare_outputs
 from bnfold.check.rewrites.blame import Fault
@@ -16,6 +16,7 @@ from bnfold.check.rewrites.stretches import compare_in_stretches
 from bnfold.check.runtime import Feeds, LoadFailed, Tensors
 from bnfold.check.runtime.branches import coverage
 from bnfold.check.runtime.pieces import Program
+from bnfold.check.tails import Tails
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.load import ModelFile
 from bnfold.graph.editing.history import Rewrite
@@ -47,6 +48,7 @@ def _check(
     has_half = any(traits.dtype == ir.DataType.FLOAT16 for traits in baseline.traits.values())
     watched = {str(value.name): rewrite for rewrite in rewrites if has_half for value in rewrite.rescaled}
     inner = compare_in_stretches(baseline, other, samples, shared, set(boundaries.of(rewrites, shared)), watched)
+    is_converted = other.opset != baseline.program.opset
     del other  # onnxruntime is about to load the whole file
     suspects = partial(boundaries.suspects, rewrites=rewrites, shared=shared)
     faults = [Fault("failed its check by overflowing float16", [watched[name]]) for name in set(inner.overflows)]
@@ -60,8 +62,15 @@ def _check(
 
     # A whole network can amplify the rounding of an extreme sample without bound.
     usual = [number for number, sample in enumerate(accepted) if not sample.is_extreme] or [0]
-    findings = inner.findings + _whole(baseline, file, [samples[n] for n in usual], [inner.outputs[n] for n in usual])
-    if not (report := verdict(findings, samples)):
+    usual_samples = [samples[n] for n in usual]
+    whole = _whole(baseline, file, usual_samples, [inner.outputs[n] for n in usual])
+    if any(finding.is_inconclusive for finding in whole):
+        cuts = {name: name for name, each in baseline.traits.items() if each.discontinuous_reader}
+        whole = Tails(baseline, Program(file, baseline.runtime), cuts, {}).settle(whole, usual_samples)
+    findings = inner.findings + whole
+    unchecked = [finding for finding in whole if finding.needs_evidence and finding.is_blank]
+    notes = [f"{finding.lack}, so each rewrite before it was checked by itself" for finding in unchecked[:1]]
+    if not (report := verdict(findings, samples, notes=notes if rewrites else ())):
         worst = sorted((finding.comparison for finding in inner.findings), key=lambda each: -each.error)
         ranked = {rewrite.id: rewrite for each in worst for rewrite in suspects(each.tensor)}
         return Result(report, [Fault("passes alone, but not together with the other rewrites", [*ranked.values()])])
@@ -69,6 +78,8 @@ def _check(
         return Result(
             verdict(findings, samples, "the tensors compared were NaN or empty; give real data with --inputs")
         )
+    if unchecked and is_converted:  # no rewrite answers for a change of opset
+        return Result(verdict(findings, samples, doubt(unchecked)))
     faults += (
         Fault(f"could not be checked: '{name}' was NaN or empty, so give --inputs", suspects(name), blames_all=True)
         for finding in inner.findings

@@ -29,6 +29,11 @@ class Program:
         self._makers = {name: index for index, node in enumerate(self._nodes) for name in node.output if name}
 
     @property
+    def opset(self) -> int | None:
+        imports = self.parsed.proto.opset_import
+        return next((each.version for each in imports if each.domain in ("", "ai.onnx")), None)
+
+    @property
     def computed(self) -> Collection[str]:
         return self._makers.keys()
 

@@ -17,6 +17,7 @@ def verification(report: VerifyReport) -> Iterator[Line]:
     yield Line("Verdict", report.verdict, "bold green" if report else "bold red")
     if shown := report.first_mismatch or report.worst:
         yield Line("Error", f"{shown.error:.1e} (tolerance {shown.tolerance:.1e}) at '{shown.tensor}'")
+    if report.tensors_compared:
         yield Line("Compared", f"{plural(report.tensors_compared, 'tensor')}, on {shapes(*report.input_shapes)}")
     if report and report.reason:
         yield Line("Note", report.reason, "yellow")
