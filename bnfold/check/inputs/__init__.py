@@ -19,6 +19,9 @@ from bnfold.check.user_inputs import ArraysLike, Input, ShapesLike, Unnamed, bat
 from bnfold.errors import BadInput, CouldNotVerify
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
+from bnfold.graph.nodes import op
+
+_GLOBAL_EXTREMES = frozenset({"GlobalMaxPool", "ReduceMax", "ReduceMin"})
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Feeder:
         for name, (first, *_) in self._given.items():
             inputs[name] = bind(name, inputs[name], first.shape, self._sizes)
         self._random = {name: with_rank(name, spec) for name, spec in inputs.items() if name not in self._given}
+        self._has_maximum = any(op(node) in _GLOBAL_EXTREMES for node in graph)
         setters = size_setters(graph)
         self._sources: dict[str, Source] = {}
         for name, spec in self._random.items():
@@ -98,7 +102,7 @@ class Feeder:
         switches = {name: source.settings for name, source in self._sources.items() if source.settings}
         ranges = {name: source.ranges for name, source in self._sources.items()}
         variations = len(sizes.variations(guess.sizes, guess.batches, thorough))
-        planned = cases(switches, ranges, variations, thorough) if self._sources else []
+        planned = cases(switches, ranges, variations, thorough, self._has_maximum) if self._sources else []
         return planned + [Case()] * (max(map(len, self._given.values()), default=1) - len(planned))
 
     def _open(self, spec: Input) -> list[str | Unnamed]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from bnfold.check.inputs.values import PIXELS, STANDARD, UNIT, Range
+from bnfold.check.inputs.values import PIXELS, STANDARD, UNIT, Flat, Range
 
 _MOST_SETTINGS = 32
 _SETTINGS_IN_FULL = 4  # this many are tried with every range and size
@@ -20,7 +20,11 @@ class Case:
 
 
 def cases(
-    switches: Mapping[str, Sequence[int]], ranges: Mapping[str, Sequence[Range]], variations: int, thorough: bool
+    switches: Mapping[str, Sequence[int]],
+    ranges: Mapping[str, Sequence[Range]],
+    variations: int,
+    thorough: bool,
+    has_maximum: bool,
 ) -> list[Case]:
     """`ranges` are those that the model itself suggests for its inputs.
 
@@ -35,6 +39,8 @@ def cases(
         # A model that subtracts 128 first may make nothing of standard normal numbers.
         resized = [replace(case, variation=number) for number in range(variations) for case in [Case(), *suggested[:1]]]
         first, others = Case(), [*resized, *suggested, Case(default=PIXELS), Case(default=UNIT)]
+        if has_maximum:
+            others += (Case(variation=0, default=Flat(axis)) for axis in (1, 1, -1, -1))
     else:
         last = (
             [replace(case, variation=1) for case in suggested or [Case(default=UNIT)]] if variations > 1 else suggested

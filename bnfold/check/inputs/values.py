@@ -43,7 +43,19 @@ class Uniform:
         return np.asarray(rng.random(shape, np.float32) * (self.high - self.low) + self.low)
 
 
-Range = Normal | Uniform
+@dataclass(frozen=True)
+class Flat:
+    """Standard normal numbers that vary only with the batch and the channel, so that a global maximum hides none."""
+
+    channel_axis: int
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        varied = (0, self.channel_axis % max(len(shape), 1))
+        numbers = rng.standard_normal([n if axis in varied else 1 for axis, n in enumerate(shape)], np.float32)
+        return np.broadcast_to(numbers, shape).copy()
+
+
+Range = Normal | Uniform | Flat
 STANDARD, PIXELS, UNIT = Normal(), Uniform(255), Uniform(1)
 
 
