@@ -34,6 +34,21 @@ def unknown() -> Symbolic:
     return Symbolic(1, (next(_symbols),))
 
 
+def any_integer() -> Symbolic:
+    """An unknown number that, unlike a size, may be negative. The sign of its symbol marks it."""
+    return Symbolic(1, (-1 - next(_symbols),))
+
+
+def may_be_negative(dim: Dim) -> bool:
+    factor, symbols = _parts(dim)
+    return min([factor, *symbols]) < 0
+
+
+def is_zero_only_with(dim: Dim, other: Dim) -> bool:
+    """Whether `other` is zero whenever `dim` is."""
+    return dim != 0 and set(_parts(dim)[1]) <= set(_parts(other)[1])
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
 
@@ -68,5 +83,5 @@ def _parts(dim: Dim) -> tuple[int, tuple[int, ...]]:
 
 def _join(factor: int, symbols: tuple[int, ...]) -> Dim:
     if len(symbols) > 16:  # repeated squaring must not grow without end
-        return unknown()
+        return any_integer() if min(factor, *symbols) < 0 else unknown()
     return Symbolic(factor, tuple(sorted(symbols))) if factor and symbols else factor

@@ -17,6 +17,7 @@ from bnfold.commands.preprocessing import PerChannel, preprocessed
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelLike, load, reopen
+from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
 from bnfold.reports import BatchReport, FoldReport
 from bnfold.rewrite.options import Options
@@ -139,7 +140,7 @@ def _patterns(keep: str | Iterable[str]) -> tuple[str, ...]:
 
 def _open(model: ModelLike) -> Document:
     _log.info("reading the model")
-    document = load(model)
+    document = runnable(load(model))
     if document.extras.training_info:
         raise BadInput(f"{document.file.name} has training graphs, which a fold would break; export it for inference")
     return document

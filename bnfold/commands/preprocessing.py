@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx
 
 from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput
 from bnfold.files.load import Document, reopen
-from bnfold.files.structure import graphs_of
 from bnfold.graph.preparing.preprocessing import Preprocessing
 from bnfold.reports import FoldReport
 
@@ -49,12 +49,23 @@ def preprocessed(document: Document, mean: PerChannel, std: PerChannel, reverse:
     if not (nodes := steps.nodes(document.model)):
         return Preprocessed(document)
     proto = document.file.proto()
-    for node in (node for graph in graphs_of(proto.graph) for node in graph.node):
-        node.input[:] = [nodes[-1].output[0] if name == steps.input else name for name in node.input]
+    _redirect(proto.graph, steps.input, nodes[-1].output[0])
     for index, node in enumerate(nodes):
         proto.graph.node.insert(index, node)
     result = reopen(replace(document.file, source=proto.SerializeToString()))
     return Preprocessed(result, steps, len(nodes), result.file.size - document.file.size)
+
+
+def _redirect(graph: onnx.GraphProto, old: str, new: str) -> None:
+    """Make nodes read another tensor, except in subgraphs that have their own tensor of the old name."""
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        for attribute in node.attribute:
+            for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                if old not in {value.name for value in body.input} | {tensor.name for tensor in body.initializer}:
+                    _redirect(body, old, new)
+        if old in node.output:
+            return
 
 
 def _numbers(flag: str, given: PerChannel, default: float) -> Array:

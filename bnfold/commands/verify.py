@@ -6,6 +6,7 @@ from bnfold.check.runtime import Libraries, Runtime
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.errors import CheckFailed, CouldNotVerify, owns_its_faults
 from bnfold.files.load import ModelLike, load
+from bnfold.files.repairs import runnable
 from bnfold.reports import VerifyReport
 
 
@@ -24,6 +25,6 @@ def verify(
     """Run both models on the same inputs, and compare what they compute."""
     checking = Checking(tolerance, input_shapes, inputs, seed, Runtime(tuple(custom_ops)))
     try:
-        return Pair(load(original), load(other), checking, by_position).check()
+        return Pair(runnable(load(original)), runnable(load(other)), checking, by_position).check()
     except (CheckFailed, CouldNotVerify) as failure:
         return VerifyReport.of(failure)

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 _FIRST_IR_WITH_HIDDEN_WEIGHTS = 4
+_NEARLY_ALL = 5  # more than this many weights are listed for each one that is not
 
 
 def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
@@ -11,14 +12,21 @@ def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
 
 
 def overridable(model: ir.Model) -> list[ir.Value]:
-    """The weights that callers are meant to set. To list all of them as inputs is only an exporter's habit."""
+    """The weights that callers are meant to set.
+
+    Some exporters list every weight as an input, and tools that edit such a file then add a few that are not listed.
+    """
     listed = [value for value in model.graph.inputs if value.is_initializer()]
-    is_habit = model.ir_version < _FIRST_IR_WITH_HIDDEN_WEIGHTS or len(listed) == len(model.graph.initializers)
-    return [] if is_habit else listed
+    unlisted = [value.const_value for value in model.graph.initializers.values() if not value.is_graph_input()]
+    if model.ir_version < _FIRST_IR_WITH_HIDDEN_WEIGHTS or not unlisted:
+        return []
+    # Shapes, axes and single numbers are settings rather than weights.
+    weights = sum(tensor.size > 1 and tensor.dtype.is_floating_point() for tensor in unlisted if tensor is not None)
+    return [] if len(listed) > _NEARLY_ALL * max(weights, 1) else listed
 
 
 def unlist_weights(model: ir.Model) -> int:
-    """Take a habit's weights off the list of inputs. Returns how many will be missing from the saved file."""
+    """Take weights off the list of inputs, unless callers are meant to set them. Returns how many the file loses."""
     inputs = model.graph.inputs
     fed = [value for value in inputs if not value.is_initializer()]
     if overridable(model) or not (listed := len(inputs) - len(fed)):

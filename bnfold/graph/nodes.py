@@ -37,6 +37,11 @@ def required(node: ir.Node, index: int = 0) -> ir.Value:
     return value
 
 
+def results(node: ir.Node) -> list[ir.Value]:
+    """The outputs that are not left out."""
+    return [value for value in node.outputs if value.name]
+
+
 def name_of(node: ir.Node) -> str:
     """Many exporters name no nodes, and then the first output stands in."""
     return str(node.name or (node.outputs[0].name if node.outputs else ""))

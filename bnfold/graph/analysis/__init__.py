@@ -10,7 +10,7 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Shape, fixed
 from bnfold.graph.analysis.constants import Constants
 from bnfold.graph.analysis.inference import Invalid, infer
-from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, roots, subgraphs
+from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, results, roots, subgraphs
 from bnfold.graph.ops.layouts import demanded
 from bnfold.graph.shapes import Info, common, declared, rank_only, with_symbols_of
 from bnfold.graph.stored import stored_tensors
@@ -135,8 +135,10 @@ class Analysis:
             self._info[value] = (
                 info if info.shape and fixed(info.shape[1:]) is not None else self._as_readers_expect(value, info)
             )
-        if node not in self.invalid and outputs[0].dtype:
-            for value, array in zip(node.outputs, self._constants.learn(node, outputs), strict=False):
+        given = [info for value, info in zip(node.outputs, outputs, strict=True) if value.name]
+        # What a subgraph does, such as drawing random numbers, does not show in its node's inputs.
+        if node not in self.invalid and given and given[0].dtype and not subgraphs(node):
+            for value, array in zip(results(node), self._constants.learn(node, given), strict=False):
                 self._info[value] = Info(self._info[value].dtype, array.shape)
 
     def _infer(self, node: ir.Node, inputs: list[Info | None]) -> list[Info]:

@@ -15,7 +15,7 @@ from bnfold.algebra.dims import Symbolic, fixed, product
 from bnfold.errors import BadInput
 from bnfold.graph.analysis.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
 from bnfold.graph.analysis.symbolic_shapes import FOLLOWED, SymbolicShapes
-from bnfold.graph.nodes import attribute, describe, op, peeks, required
+from bnfold.graph.nodes import attribute, describe, op, peeks, required, results
 from bnfold.graph.operators import RANDOM, Operator
 from bnfold.graph.shapes import Info
 from bnfold.graph.stored import read_tensor
@@ -71,7 +71,10 @@ class Constants:
         return self.recipes[value].read() if is_wanted else None
 
     def learn(self, node: ir.Node, outputs: Sequence[Info]) -> list[Array]:
-        """Work out what can be known of a valid node's results. Returns those that were computed at once."""
+        """Work out what can be known of a valid node's results. Returns those that were computed at once.
+
+        `outputs` describes only those that are not left out.
+        """
         if op(node) in ("Shape", "Size") and (dims := self._infos[required(node)].shape) is not None:
             part = dims[attribute(node, "start") : attribute(node, "end")]
             return self._keep(node, [np.array(part if op(node) == "Shape" else product(dims), object)], outputs)
@@ -89,7 +92,7 @@ class Constants:
         if elements == math.inf or not outputs[0].dtype or outputs[0].dtype == ir.DataType.STRING:
             return []
         if self._charge(node, (elements - given) * outputs[0].dtype.itemsize) or self._too_large.intersection(inputs):
-            self._too_large.update(node.outputs)
+            self._too_large.update(results(node))
             return []
         steps = 1 + sum(self.recipes[value].steps for value in inputs)
         if op(node) in _LEFT_ALONE or steps > _LONGEST_RECIPE or not (kernel := self._kernel(node, outputs)):
@@ -104,7 +107,7 @@ class Constants:
             with suppress(CannotEvaluate):  # it may lie in a branch that is never taken
                 return self._keep(node, compute(), outputs)
             return []
-        for index, (value, info) in enumerate(zip(node.outputs, outputs, strict=True)):
+        for index, (value, info) in enumerate(zip(results(node), outputs, strict=True)):
             self.recipes[value] = Recipe(partial(_result, describe(node), compute, index, info), steps)
         return []
 
@@ -127,7 +130,7 @@ class Constants:
         return find_kernel(self._opset, Operator.of(node), tuple([v and self._infos[v].dtype for v in node.inputs]))
 
     def _keep(self, node: ir.Node, arrays: Sequence[Array], outputs: Sequence[Info]) -> list[Array]:
-        for value, array, info in zip(node.outputs, arrays, outputs, strict=False):
+        for value, array, info in zip(results(node), arrays, outputs, strict=False):
             if array.dtype == object and any(isinstance(item, Symbolic) for item in array.flat):
                 self.symbolic_shapes[value] = array
             else:

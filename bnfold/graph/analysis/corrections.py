@@ -10,10 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Dim, Shape, Symbolic, product, ratio, unknown
+from bnfold.algebra.dims import Dim, Shape, Symbolic, fixed, may_be_negative, product, ratio, unknown
 from bnfold.graph.nodes import attribute, operand
 from bnfold.graph.ops.resize import crops, scales_index
 from bnfold.graph.ops.slices import cuts
+
+_MOST_AXES = 64
 
 
 class Question(NamedTuple):
@@ -38,15 +40,27 @@ def _opened(shape: Shape, axes: Iterable[int]) -> Shape:
     return _changed(shape, {axis: unknown() for axis in axes})
 
 
+def _as_sizes(numbers: Array) -> Shape:
+    """Numbers that an operator takes as sizes. It fails on a negative one, so from here on none is."""
+    dims = numbers.ravel().tolist()
+    return tuple(unknown() if isinstance(dim, Symbolic) and may_be_negative(dim) else dim for dim in dims)
+
+
 def _reshape(q: Question) -> Shape | None:
     if q.data[1] is None or q.data[1].ndim != 1:
-        return q.inferred
+        length = fixed(q.shapes[1]) if len(q.shapes) > 1 else None
+        tells_rank = q.inferred is None and length and length[0] <= _MOST_AXES
+        return tuple(unknown() for _ in range(length[0])) if length and tells_rank else q.inferred
     dims: list[Dim] = q.data[1].tolist()
     for axis, dim in enumerate(dims):
         if dim == 0 and not attribute(q.node, "allowzero"):
             dims[axis] = unknown() if q.shape is None else q.shape[axis]
-    rest = q.shape is not None and ratio(product(q.shape), product(dim for dim in dims if dim != -1))
-    return tuple(rest or unknown() if dim == -1 else dim for dim in dims)
+    # A number that is fed or subtracted may turn out to be -1 too, so it does not tell the size either.
+    inferred = [axis for axis, dim in enumerate(dims) if may_be_negative(dim)]
+    if q.shape is None or len(inferred) != 1:
+        return _opened(tuple(dims), inferred)
+    rest = ratio(product(q.shape), product(dim for dim in dims if not may_be_negative(dim)))
+    return _changed(tuple(dims), {inferred[0]: rest or unknown()})
 
 
 def _flatten(q: Question) -> Shape:
@@ -55,16 +69,25 @@ def _flatten(q: Question) -> Shape:
 
 
 def _filled(q: Question) -> Shape | None:
-    return q.inferred if q.data[0] is None else tuple(q.data[0].ravel().tolist())
+    return q.inferred if q.data[0] is None else _as_sizes(q.data[0])
+
+
+def _broadcast(first: Shape, second: Shape) -> Shape:
+    rank = max(len(first), len(second))
+    pairs = zip(*((1,) * (rank - len(dims)) + dims for dims in (first, second)), strict=True)
+    return tuple(b if a in (1, b) else a if b == 1 or isinstance(a, int) else unknown() for a, b in pairs)
 
 
 def _expand(q: Question) -> Shape | None:
     if q.shape is None or q.data[1] is None or q.data[1].dtype != object:
         return q.inferred
-    target = q.data[1].ravel().tolist()
-    rank = max(len(q.shape), len(target))
-    pairs = zip(*([1] * (rank - len(dims)) + list(dims) for dims in (q.shape, target)), strict=True)
-    return tuple(b if a in (1, b) else a if b == 1 or isinstance(a, int) else unknown() for a, b in pairs)
+    return _broadcast(q.shape, _as_sizes(q.data[1]))
+
+
+def _prelu(q: Question) -> Shape | None:
+    """onnx keeps the input's shape, while onnxruntime lets the slope enlarge it."""
+    slope = q.shapes[1]
+    return None if q.shape is None or slope is None else _broadcast(slope, q.shape)
 
 
 def _resize(q: Question) -> Shape | None:
@@ -74,7 +97,7 @@ def _resize(q: Question) -> Shape | None:
     axes, sizes = attribute(node, "axes") or range(len(shape)), q.data[3]
     scales = attribute(node, "scales", q.data[scales_index(node)])
     if sizes is not None and sizes.size and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
-        return _changed(shape, dict(zip(axes, sizes.ravel().tolist(), strict=True)))
+        return _changed(shape, dict(zip(axes, _as_sizes(sizes), strict=True)))
     if scales is None or not np.size(scales) or crops(node):
         return _opened(shape, axes)
     pairs = zip(axes, np.ravel(scales).tolist(), strict=True)
@@ -158,6 +181,7 @@ CORRECTIONS: dict[str, Callable[[Question], Shape | None]] = {
     "Flatten": _flatten,
     "ConstantOfShape": _filled,
     "Expand": _expand,
+    "PRelu": _prelu,
     "Slice": _slice,
     "Squeeze": _squeeze,
     "ConvTranspose": _conv_transpose,

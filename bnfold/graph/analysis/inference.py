@@ -36,6 +36,8 @@ def infer(opset: int, node: ir.Node, inputs: Sequence[Info | None], data: Sequen
     def restore(dims: tuple[int | str | None, ...] | None) -> Shape | None:
         return None if dims is None else tuple([d if isinstance(d, int) else sizes.get(d) or unknown() for d in dims])
 
+    if node.op_type == "Range":  # onnxruntime takes a vector of one for a scalar, and so do the functions of onnx
+        data = [a.reshape(()) if a is not None and a.size == 1 else a for a in data]
     numbered = tuple([info and (info.dtype, number(info.shape)) for info in inputs])
     contents = tuple([None if a is None or a.dtype == object else (a.shape, a.tobytes()) for a in data])
     answers = _ask_onnx(opset, Operator.of(node), numbered, contents)
@@ -76,6 +78,7 @@ def _ask_onnx(
             onnx.checker.check_node(node, context)
     except Exception as error:  # onnx's C++ errors arrive under many unrelated types
         raise Invalid(str(error)) from None
+    found.pop("", None)  # an output that is left out
     return [_number(found.get(name, onnx.TypeProto()).tensor_type) for name in node.output]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Dim, Symbolic, product, ratio, unknown
+from bnfold.algebra.dims import Dim, Symbolic, any_integer, may_be_negative, product, ratio, unknown
 from bnfold.graph.analysis.evaluator import Kernel
 from bnfold.graph.nodes import RESHAPES
 
@@ -24,11 +24,10 @@ FOLLOWED = _MOVED.keys() | _ARITHMETIC | {"ReduceProd"}
 class SymbolicShapes:
     def __init__(self) -> None:
         self._results: dict[tuple[str, Dim, Dim], Dim] = {}  # so that a repeated sum is known to be the same
-        self._signed: set[int] = set()  # the symbols that may be negative, unlike those of true sizes
 
     def anything(self, shape: tuple[int, ...]) -> Array:
         """Whole numbers of which nothing is known."""
-        return np.array([self._any() for _ in np.ndindex(shape)], object).reshape(shape)
+        return np.array([any_integer() for _ in np.ndindex(shape)], object).reshape(shape)
 
     def follow(self, node: ir.Node, kernel: Kernel, inputs: Sequence[Array | None]) -> Sequence[Array]:
         """A node's outputs, or none if they cannot be told."""
@@ -49,22 +48,19 @@ class SymbolicShapes:
             return int(kernel([np.array(a), np.array(b)])[0])
         match op_type:
             case "Equal":  # exporters compare a shape with -1
-                return 1 if a == b else 0 if self._is_below(a, b) or self._is_below(b, a) else None
+                return 1 if a == b else 0 if _is_below(a, b) or _is_below(b, a) else None
             case "Mul":
                 return a * b
             case "Div" if (quotient := ratio(a, b)) is not None:
                 return quotient
             case "Add" | "Sub" if b == 0:
                 return a
-        return self._results.setdefault((op_type, a, b), self._any())
+        is_signed = op_type == "Sub" or may_be_negative(a) or may_be_negative(b)
+        return self._results.setdefault((op_type, a, b), any_integer() if is_signed else unknown())
 
-    def _is_below(self, a: Dim, b: Dim) -> bool:
-        is_size = isinstance(b, Symbolic) and b.factor > 0 and self._signed.isdisjoint(b.symbols)
-        return is_size and isinstance(a, int) and a < 0
 
-    def _any(self) -> Symbolic:
-        self._signed.update((dim := unknown()).symbols)
-        return dim
+def _is_below(a: Dim, b: Dim) -> bool:
+    return isinstance(a, int) and a < 0 and not may_be_negative(b)
 
 
 def _move(kernel: Kernel, inputs: list[Array | None], moved: slice) -> list[Array]:

@@ -58,7 +58,10 @@ def read_pool(analysis: Analysis, node: ir.Node) -> Linear:
         window = _read_window(analysis, node, attribute(node, "kernel_shape"))
         channels = (*(analysis.shape(required(node)) or ()), None, None)[1]
         counts_every_tap = attribute(node, "count_include_pad") or not window.is_padded
-        if isinstance(channels, int) and counts_every_tap and window.is_explicit:
+        # onnxruntime works out a pool's automatic padding as if it had no dilation.
+        is_dilated = any(taps.dilation > 1 for taps in window.axes)
+        is_in_doubt = is_dilated and attribute(node, "auto_pad", "NOTSET") != "NOTSET"
+        if isinstance(channels, int) and counts_every_tap and window.is_explicit and not is_in_doubt:
             return averaging(channels, window)
     raise Blocked("is not a plain average")
 

@@ -26,7 +26,7 @@ class MapNode(NamedTuple):
     operand: int
 
 
-def _is_per_position(analysis: Analysis, node: ir.Node) -> bool:
+def is_per_position(analysis: Analysis, node: ir.Node) -> bool:
     """MXNet writes spatial=0 on ordinary BatchNorms too."""
     ranks = {len(analysis.shape(value) or ()) for value in node.inputs[1:] if value}
     return attribute(node, "spatial", 1) == 0 and ranks != {1}
@@ -36,7 +36,7 @@ def check_norm(analysis: Analysis, node: ir.Node) -> None:
     """Refuse a BatchNorm that no runtime could run."""
     if len(node.inputs) != 5 or not all(node.inputs) or not node.outputs:
         raise BadInput(f"{describe(node)} does not have five inputs and an output")
-    if _is_per_position(analysis, node):
+    if is_per_position(analysis, node):
         return
     shape = analysis.shape(required(node)) or ()
     channels = shape[1] if len(shape) > 1 and isinstance(shape[1], int) else None
@@ -53,7 +53,7 @@ def read_norm(analysis: Analysis, node: ir.Node) -> Norm:
         raise Blocked("is in training mode, where it uses each batch's statistics", Cause.TRAINING)
     if any(output.name for output in node.outputs[1:]):
         raise Blocked("has the extra outputs of training mode", Cause.TRAINING)
-    if _is_per_position(analysis, node):
+    if is_per_position(analysis, node):
         raise Blocked("has statistics for each position (spatial=0), not for each channel")
     arrays = []
     for name, value in zip(_PARAMETERS, filter(None, node.inputs[1:]), strict=True):
@@ -67,7 +67,7 @@ def read_norm(analysis: Analysis, node: ir.Node) -> Norm:
     if not np.isfinite(parameters).all():
         raise Blocked("has NaN or infinite parameters", Cause.DAMAGED)
     epsilon = attribute(node, "epsilon", float(np.float32(1e-5)))
-    if not (variance.size and (least := variance.min()) >= 0 and least + epsilon > 0):
+    if not (variance.size and variance.min() + epsilon > 0):
         raise Blocked("has a negative variance, or zero with no epsilon", Cause.DAMAGED)
     if len(shape := analysis.shape(required(node)) or ()) < 2:
         raise Blocked("has an input of unknown rank", Cause.DYNAMIC)

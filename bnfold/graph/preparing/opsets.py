@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from bnfold.errors import BadInput, root_cause
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import BATCHNORM, all_nodes, attribute, describe, op, walk
-from bnfold.graph.ops.resize import scales_of
+from bnfold.graph.nodes import all_nodes, describe, op
+from bnfold.graph.preparing.adapters import Adapters
 
 _LARGEST_SHOWN = 1024  # elements; the converter needs only the shapes of larger weights
 
@@ -20,10 +20,8 @@ def convert_opset(model: ir.Model, analysis: Analysis, opset: int) -> None:
         raise BadInput(f"onnx cannot convert {describe(unknown[0])} to another opset, as it is no standard operator")
     imports = [onnx.helper.make_opsetid("", opset)]
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for(imports))
-    for node in all_nodes(model):  # MXNet writes spatial=0, which the converter refuses, on ordinary BatchNorms
-        if op(node) == BATCHNORM and all(value and len(analysis.shape(value) or ()) == 1 for value in node.inputs[1:]):
-            node.attributes.pop("spatial", None)
-    rounding_up = {node.outputs[0].name for node in all_nodes(model) if _rounds_up(analysis, node)}
+    adapters = Adapters(model, analysis, opset)
+    adapters.before_conversion()
     weights = _pose_as_inputs(model.graph)
     try:
         proto = onnx.version_converter.convert_version(ir.serde.serialize_model(model), opset)
@@ -32,9 +30,6 @@ def convert_opset(model: ir.Model, analysis: Analysis, opset: int) -> None:
         raise BadInput(f"onnx cannot convert the model from opset {analysis.opset} to {opset}: {reason}") from None
     graph = ir.serde.deserialize_graph(proto.graph)
     _copy_notes(model.graph, graph)
-    for node in walk(graph):
-        if op(node) == "Resize" and node.outputs[0].name in rounding_up:
-            node.attributes.add(ir.AttrString("nearest_mode", "ceil"))
     stored = [value for value in graph.inputs if value.name in weights]
     graph.inputs[:] = [value for value in graph.inputs if value.name not in weights]
     for value in stored:
@@ -42,16 +37,7 @@ def convert_opset(model: ir.Model, analysis: Analysis, opset: int) -> None:
         graph.register_initializer(value)
     graph.opset_imports.update({entry.domain: entry.version for entry in proto.opset_import})
     model.graph = graph
-
-
-def _rounds_up(analysis: Analysis, node: ir.Node) -> bool:
-    """In opset 10, onnxruntime's nearest Resize rounds up along an axis that shrinks. The converter rounds down."""
-    if (analysis.opset, op(node), attribute(node, "mode", "nearest")) != (10, "Resize", "nearest"):
-        return False
-    scales = [1, *scales_of(node, analysis.constant).values()]
-    if min(scales) < 1 < max(scales):
-        raise BadInput(f"{describe(node)} both shrinks and enlarges, which no later opset does in the same way")
-    return min(scales) < 1
+    adapters.after_conversion()
 
 
 def _pose_as_inputs(graph: ir.Graph) -> dict[str | None, ir.TensorProtocol]:

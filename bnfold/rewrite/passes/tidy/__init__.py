@@ -2,7 +2,7 @@
 
 from bnfold.rewrite.passes.tidy.activations import FuseHardGates, LeakUniformly
 from bnfold.rewrite.passes.tidy.branches import DropFailingBranch, TakeBranch
-from bnfold.rewrite.passes.tidy.constants import FoldConstants
+from bnfold.rewrite.passes.tidy.constants import FoldConstants, ScalarBounds
 from bnfold.rewrite.passes.tidy.copies import JoinConcats, JoinSlices, SliceParts
 from bnfold.rewrite.passes.tidy.duplicates import ComputeOnce, ShareWeights
 from bnfold.rewrite.passes.tidy.idle import DropDead, DropIdle, DropNeutral
@@ -18,6 +18,7 @@ TIDYING = (
     DropFailingBranch,
     DropIdle,
     DropNeutral,
+    ScalarBounds,
     FoldConstants,
     FixTargets,
     CancelLayout,

@@ -114,5 +114,8 @@ class LeakUniformly(Tidying):
             return None
         if not slopes.size or slopes.min() != slopes.max():
             return None
+        shape = self.analysis.shape(required(node))
+        if slopes.ndim and (shape is None or shape != self.analysis.shape(node.outputs[0])):
+            return None  # the slopes may enlarge the input
         leaky = New("LeakyRelu", [required(node)], {"alpha": float(slopes.flat[0])}, like=node)
         return Edit(replacements={node.outputs[0]: leaky})

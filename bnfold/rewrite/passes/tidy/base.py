@@ -24,9 +24,15 @@ class Tidying(Pass):
         inner = (each for body in subgraphs(node) for each in walk(body))
         return any(self.model.origins[each].position in self.model.spared for each in inner)
 
+    def must_stay_computed(self, value: ir.Value) -> bool:
+        """Whether a reader breaks a rule of ONNX that runtimes check only on stored tensors, as they load a model."""
+        return any(reader in self.analysis.invalid for reader in value.consumers())
+
     def bypass(self, node: ir.Node, source: ir.Value) -> Edit | None:
         """Use a tensor in place of a node's result. An output that cannot give it its name keeps an Identity."""
         result = node.outputs[0]
+        if self.analysis.is_constant(source) and self.must_stay_computed(result):
+            return None
         if op(node) == "Identity" and result.is_graph_output():
             is_free = source.producer() is not None and source.graph is result.graph and not source.is_graph_output()
             if not is_free or self.model.origins[node].name is None:

@@ -46,11 +46,12 @@ class FoldConstants(Tidying):
         """
         packed: dict[ir.Node, float] = {}
         is_constant = self.analysis.is_constant
-        for node in (n for n in self.model.origins.present(self.op_types) if is_constant(n.outputs[0])):
+        for node in (n for n in self.model.origins.present(self.op_types) if any(map(is_constant, n.outputs))):
             inputs = {value for value in node.inputs if value and is_constant(value)}
             computed = {value: p for value in inputs if (p := value.producer()) and op(p) != "Constant"}
             names_output = op(node) == "Identity" and node.outputs[0].is_graph_output()
-            if self.model.is_editable(node) and all(p in packed for p in computed.values()) and not names_output:
+            stays = names_output or any(map(self.must_stay_computed, node.outputs))
+            if self.model.is_editable(node) and all(p in packed for p in computed.values()) and not stays:
                 sizes = {v: min(self._bytes(v), packed[computed[v]] if v in computed else math.inf) for v in inputs}
                 is_inflated = op(node) in _INFLATING or any(size < self._bytes(v) for v, size in sizes.items())
                 allowance = _MOST_REPEATED_BYTES if op(node) in _REPEATING else _NODE_BYTES
@@ -106,3 +107,17 @@ class FoldConstants(Tidying):
 
     def _bytes(self, value: ir.Value) -> float:
         return self.analysis.info(value).nbytes
+
+
+class ScalarBounds(Tidying):
+    """A Range may be given a vector of one while that is computed, but a stored one must be a scalar."""
+
+    name = "fixing the bounds of"
+    op_types = frozenset({"Range"})
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        edit = Edit()
+        for index, value in enumerate(node.inputs):
+            if (bound := self.analysis.constant(value)) is not None and bound.shape == (1,):
+                edit.inputs[node, index] = ir.Tensor(bound.reshape(()))
+        return edit if edit.inputs else None

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from bnfold.graph.nodes import RESHAPES, attribute, has_other_results, is_needed, op, operand, required
 from bnfold.graph.ops.pad import padding_of
-from bnfold.graph.ops.resize import is_shifted, scales_of
+from bnfold.graph.ops.resize import is_shifted, resampled_axes
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
 
@@ -42,10 +42,8 @@ class DropIdle(Tidying):
         if op(node) in _POOLS:
             sizes = {*attribute(node, "kernel_shape"), *attribute(node, "strides", ())}
             return sizes == {1} and not any(attribute(node, "pads", ()))
-        if op(node) == "Resize" and (
-            is_shifted(node) or any(s != 1 for s in scales_of(node, self.analysis.constant).values())
-        ):
-            return False
+        if op(node) == "Resize" and shape is not None:
+            return not is_shifted(node) and not resampled_axes(self.analysis, node)
         if op(node) == "Slice" and (steps := operand(node, 4)) and np.any(self.analysis.constant(steps) != 1):
             return False
         return shape is not None and shape == self.analysis.shape(node.outputs[0])

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Shape, Symbolic
+from bnfold.algebra.dims import Dim, Shape, Symbolic, is_zero_only_with, product
 from bnfold.graph.nodes import RESHAPES, attribute, op, required, sole_reader
 from bnfold.rewrite.edit import Edit, New
 from bnfold.rewrite.passes.tidy.base import Tidying
@@ -17,16 +17,18 @@ def order_of(node: ir.Node, rank: int) -> list[int]:
     return list(attribute(node, "perm") or range(rank)[::-1])
 
 
-def target_for(old: Shape | None, new: Shape | None, may_infer: bool = False) -> Array | None:
+def target_for(old: Shape | None, new: Shape | None, divisor: Dim = 1) -> Array | None:
     """A constant with which Reshape makes one shape of another: 0 copies a size, and -1 infers one.
 
-    The two together fail on an empty tensor, so they are used only if `may_infer` says that the original would too.
+    The two together fail where a copied size is zero. That is allowed only if the original fails there too, as it
+    infers a size itself and `divisor`, the product of its other sizes, is then zero.
     """
     if new is None or 0 in new:
         return None
     copied = {axis for axis, dim in enumerate(old or ()) if new[axis : axis + 1] == (dim,)}
     target = [(0 if axis in copied else -1) if isinstance(dim, Symbolic) else dim for axis, dim in enumerate(new)]
-    is_sound = target.count(-1) <= 1 and (may_infer or not {0, -1} <= set(target))
+    can_infer = is_zero_only_with(product(new[axis] for axis in copied), divisor)
+    is_sound = -1 not in target or (target.count(-1) == 1 and can_infer)
     return np.array(target, np.int64) if is_sound else None
 
 
@@ -39,7 +41,10 @@ class FixTargets(Tidying):
         if sizes is None or self.analysis.is_constant(node.inputs[1]):
             return None
         old, new = map(self.analysis.shape, (required(node), node.outputs[0]))
-        if (target := target_for(old, new, may_infer=-1 in sizes)) is None:
+        if new is None or sizes.shape != (len(new),):
+            return None
+        divisor = product(dim for dim, size in zip(new, sizes, strict=True) if size != -1) if -1 in sizes else 1
+        if (target := target_for(old, new, divisor)) is None:
             return None
         return Edit(inputs={(node, 1): target}, attributes={node: {"allowzero": None}})
 

@@ -5,7 +5,7 @@ import numpy as np
 from bnfold.algebra.affine import Affine, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.graph.nodes import attribute, has_other_results, operand, required
-from bnfold.graph.ops.resize import crops, scales_of
+from bnfold.graph.ops.resize import crops, resampled_axes
 from bnfold.rewrite.passes.fold_maps.rules.base import Maps, Moves, Site, no_shift, not_along, not_negative, rule, unary
 
 RECTIFIERS = ("Relu", "LeakyRelu", "PRelu")
@@ -52,11 +52,8 @@ def reduce(site: Site, step: Affine) -> Affine:
 def resize(site: Site, step: Affine) -> Affine:
     if crops(site.node):
         raise Blocked("fills in a constant")
-    old, new = site.input_shape, site.shape(site.node.outputs[0])
-    resized = [axis for axis in range(site.rank) if old[axis] != new[axis]]
-    # A scale slightly above 1 keeps an axis's length, and still moves its samples.
-    resized += [axis for axis, scale in scales_of(site.node, site.model.analysis.constant).items() if scale != 1]
-    return not_along(step, list(map(site.axis, resized)))
+    rank = site.rank
+    return not_along(step, [axis - rank for axis in resampled_axes(site.model.analysis, site.node)])
 
 
 @unary(*RECTIFIERS)
