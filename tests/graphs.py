@@ -159,6 +159,52 @@ def error(original, folded, size=7):
     return worst
 
 
+# The mean and deviation of inputs: tiny, huge, raw 16-bit readings, and far from zero.
+EXTREMES = ((0, 1e-9), (0, 1e6), (3e4, 2e4), (-300, 1))
+
+
+def _largest_before(model, feeds):
+    """For each tensor, the largest number in it or in any that it is computed from."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    names = [name for node in model.graph.node for name in node.output if name]
+    del copy.graph.output[:]
+    copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    arrays, largest = dict(zip(names, session(copy).run(None, feeds), strict=True)), {}
+    for node in model.graph.node:
+        earlier = max((largest.get(name, 0) for name in node.input), default=0)
+        for name in filter(None, node.output):
+            largest[name] = np.abs(arrays[name]).max(initial=earlier) if arrays[name].dtype.kind == "f" else 0
+    return largest
+
+
+def assert_agrees_at_extremes(original, folded, size=7):
+    """On an empty batch and on inputs of every magnitude, wherever the original runs.
+
+    Such inputs can magnify rounding, so the allowance grows with what a change in their last digits does.
+    Where large terms cancel, the original too is only as exact as their last digit.
+    """
+    before, after, rng = session(original), session(folded), np.random.default_rng(0)
+    for batch, (mean, deviation) in [(0, (0, 1)), *((3, extreme) for extreme in EXTREMES)]:
+        feeds = {}
+        for arg in before.get_inputs():
+            shape = [d if isinstance(d, int) else size if axis else batch for axis, d in enumerate(arg.shape)]
+            feeds[arg.name] = np.float32(rng.normal(mean, deviation, shape))
+        try:
+            wanted = before.run(None, feeds)
+        except Exception:  # onnxruntime's errors share no base class
+            assert batch == 0
+            continue
+        nudged = {name: np.float32(x * rng.normal(1, 2e-5, x.shape)) for name, x in feeds.items()}
+        results = zip(original.graph.output, wanted, before.run(None, nudged), after.run(None, feeds), strict=True)
+        for output, want, near, got in results:
+            assert want.shape == got.shape
+            allowed = 2e-5 * np.abs(want).max(initial=0) + np.abs(near - want).max(initial=0)
+            if (excess := np.abs(got - want).max(initial=0) - allowed) > 0:
+                assert excess <= 2**-23 * _largest_before(original, feeds)[output.name], (mean, deviation)
+            assert np.isfinite(got).all() or not np.isfinite(want).all()
+
+
 def folded(recipe, dtype=np.float32, opset=18, **options):
     """Fold without bnfold's own check, which would hide a fault by leaving the rewrite out, and judge the result."""
     model = build(recipe, dtype=dtype, opset=opset)

@@ -149,5 +149,25 @@ class Untidy:
         return g.bn(g.Conv(x.name, weight), 4), x.dims
 
 
+class Awkward(Untidy):
+    """Also has nodes that are rare, and that a rewrite could easily trip over."""
+
+    def add_omitted_output(self, x):
+        """The statistics of a tensor or of a constant, of which the first is left out."""
+        g = self.g
+        source = self.pick([x.name, g.const(g.normal(*[1] * len(x.dims[1:]), 4))])
+        *_, deviation = outputs = g.LayerNormalization(source, np.ones(1), epsilon=0.5, outputs=3)
+        g.nodes[-1].output[:] = [outputs[0], "", deviation]
+        return g.Add(x.name, deviation), x.dims
+
+    def add_loop(self, x):
+        """Its body reads a tensor from outside, and calls its own input by the name of another."""
+        g, own = self.g, self.pick(self.tensors).name
+        outer = self.pick([y.name for y in self.tensors if y.dims == x.dims])
+        inputs = [g.info("step", [], np.int64), g.info("go", [], bool), g.info(own, [None] * len(x.dims))]
+        body = g.body(lambda: [g.info(g.Identity("go"), [], bool), g.Add(g.Tanh(own), outer)], inputs)
+        return g.Reshape(g.Loop(g.const(2, np.int64), "", x.name, body=body), g.Shape(x.name)), x.dims
+
+
 def untidy_model(seed):
     return Untidy(seed).model()

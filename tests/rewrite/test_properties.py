@@ -2,7 +2,7 @@
 
 import onnx
 import pytest
-from graphs import BN, error, operators
+from graphs import BN, assert_agrees_at_extremes, error, operators
 from random_graphs import random_model
 
 import bnfold
@@ -23,6 +23,11 @@ def test_folding_keeps_outputs_adds_no_nodes_and_leaves_nothing_to_do(seeds):
         assert len(report.kept) == operators(report.model)[BN], seed
         if options["float_only"]:  # the limits for int8 are relative to the file that is given
             assert bnfold.fold(report.model, verify=False, **options).model == report.model, seed
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_folding_is_exact_on_empty_batches_and_inputs_of_any_magnitude(seed):
+    assert_agrees_at_extremes(model := random_model(seed), bnfold.fold(model, verify=False).model)
 
 
 def test_the_random_graphs_use_every_operator_that_has_a_rule():

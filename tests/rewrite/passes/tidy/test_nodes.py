@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import build, error, folded, left, operators, save
+from graphs import assert_agrees_at_extremes, build, error, folded, left, operators, save
 from onnx import TensorProto
-from untidy_graphs import untidy_model
+from untidy_graphs import Awkward, untidy_model
 
 import bnfold
 
@@ -193,3 +193,10 @@ def test_random_graphs_keep_their_results_and_lose_most_nodes(seeds):
         assert operators(result).total() <= operators(model).total(), seed
         before, after = before + operators(model).total(), after + operators(result).total()
     assert after < before / 3
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs_with_omitted_outputs_and_shadowed_names_are_exact_on_any_input(seed):
+    result = bnfold.fold(model := Awkward(seed).model(), verify=False).model
+    assert error(model, result) < 2e-5
+    assert_agrees_at_extremes(model, result)
