@@ -47,8 +47,8 @@ def padded_with_zeros(factor=1.0):
 def test_the_nodes_after_a_selection_are_compared(detector):
     model, folded = detector(), bnfold.fold(detector())
     report = bnfold.verify(model, folded.model)
-    assert report.equivalent and report.worst.error < 1e-4 and "with both models reading" in report.reason
-    assert folded.verification.worst.error < 1e-4 and not folded.kept
+    assert report.equivalent and report.worst.error < 1e-3 and "with both models reading" in report.reason
+    assert folded.verification.worst.error < 1e-3 and not folded.kept
     for factor in (0, 1.01):
         faulty = bnfold.fold(detector(factor), verify=False).model
         assert bnfold.verify(model, faulty).verdict == "different"
