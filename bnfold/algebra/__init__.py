@@ -1,1 +1,1 @@
-"""Pure arithmetic on maps, layers and sizes. Nothing here knows about ONNX graphs."""
+"""Pure arithmetic on transforms, layers and sizes. Nothing here knows about ONNX graphs."""

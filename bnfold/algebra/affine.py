@@ -1,4 +1,4 @@
-"""The map `scale * x + shift`, which is all that a BatchNorm is at inference."""
+"""The transform `scale * x + shift`, which is all that a BatchNorm is at inference."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LARGEST_MAP = 2**24
 
 
 class Affine:
-    """A map whose float64 scale and shift broadcast against a tensor, so axes count from the end.
+    """A transform whose float64 scale and shift broadcast against a tensor, so axes count from the end.
 
     Both have size 1 on each axis along which they do not vary, and no leading axes of that size. `sizes` holds the
     length of each axis along which either varies.
@@ -40,7 +40,7 @@ class Affine:
         return _is_finite(self.scale) and _is_finite(self.shift)
 
     def fits(self, shape: Shape | None) -> bool:
-        """Whether the map is known to leave a tensor's shape as it is."""
+        """Whether the transform is known to leave a tensor's shape as it is."""
         dims = shape or ()
         return all(-axis <= len(dims) and dims[axis] == n for axis, n in self.sizes.items())
 
@@ -53,12 +53,12 @@ class Affine:
         return Affine(after.scale * self.scale, after.scale * self.shift + after.shift)
 
     def undoing(self, done: Affine) -> Affine:
-        """What is left of this map for a tensor that `done` has already been applied to."""
+        """What is left of this transform for a tensor that `done` has already been applied to."""
         scale = np.where(self.scale == done.scale, 1.0, self.scale / done.scale) if done.scales else self.scale
         return Affine(scale, self.shift - scale * done.shift)
 
     def rearranged(self, move: Callable[[Array], Array], rank: int) -> Affine:
-        """The map with `move` applied to scale and shift, each given all `rank` axes."""
+        """The transform with `move` applied to scale and shift, each given all `rank` axes."""
         scale, shift = self.scale, self.shift
         return Affine(
             move(_with_rank(scale, rank)) if scale.ndim else scale,
@@ -72,7 +72,7 @@ class Affine:
         return self.scale.ravel(), self.shift.ravel()
 
     def take(self, positions: slice | Array, axis: int) -> Affine:
-        """The map for a selection of the tensor along a (negative) axis."""
+        """The transform for a selection of the tensor along a (negative) axis."""
         index = (..., positions, *[slice(None)] * (-axis - 1))
         return self.rearranged(lambda part: part[index] if part.shape[axis] > 1 else part, -axis)
 
@@ -81,24 +81,24 @@ class Affine:
 
 
 def along(axis: int, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> Affine:
-    """A map from flat arrays, for a (negative) axis."""
+    """A transform from flat arrays, for a (negative) axis."""
     shape = (-1,) + (1,) * (-axis - 1)
     return Affine(np.asarray(scale).reshape(shape), np.asarray(shift).reshape(shape))
 
 
-def joined(maps: Sequence[tuple[slice | Array, Affine]], length: int, axis: int, rank: int) -> Affine:
-    """The map for a whole axis that applies each of `maps` to its positions, and leaves the rest alone."""
+def joined(transforms: Sequence[tuple[slice | Array, Affine]], length: int, axis: int, rank: int) -> Affine:
+    """The transform for a whole axis that applies each of `transforms` to its positions, and leaves the rest alone."""
     if length > _LARGEST_MAP:
         raise Blocked("has an axis that is too long to follow", Cause.NO_GAIN)
 
     def join(parts: list[Array], neutral: float) -> Array:
         parts = [_with_rank(part, rank).swapaxes(0, axis) for part in parts]
         whole = np.full((length, *map(max, zip(*(part.shape[1:] for part in parts), strict=True))), neutral)
-        for (positions, _), part in zip(maps, parts, strict=True):
+        for (positions, _), part in zip(transforms, parts, strict=True):
             whole[positions] = part
         return whole.swapaxes(0, axis)
 
-    return Affine(join([m.scale for _, m in maps], 1.0), join([m.shift for _, m in maps], 0.0))
+    return Affine(join([m.scale for _, m in transforms], 1.0), join([m.shift for _, m in transforms], 0.0))
 
 
 def median(values: Array) -> float:
@@ -125,7 +125,9 @@ def _compact(values: ArrayLike) -> Array:
     if array.size == 1:
         return array.reshape(()) if array.ndim else array
     size, shape = array.size, array.shape
-    if size and size in shape and array.item(0) != array.item(-1):  # the usual map: one axis, whose two ends differ
+    if (
+        size and size in shape and array.item(0) != array.item(-1)
+    ):  # the usual transform: one axis, whose two ends differ
         return array if size == shape[0] else array.reshape(shape[shape.index(size) :])
     for axis, length in enumerate(shape):
         if length > 1:
@@ -137,7 +139,10 @@ def _compact(values: ArrayLike) -> Array:
 
 
 def _reshape(part: Array, old: Shape, new: Shape) -> Array:
-    """Seen flat, a part is a pattern whose entries each repeat. Find the fewest new axes that hold whole patterns."""
+    """A scale or a shift after a reshape.
+
+    In memory order it is a pattern that repeats, so it varies along the fewest new axes that hold whole patterns.
+    """
     varying = [axis for axis, length in enumerate(part.shape) if length > 1]
     first, last = varying[0], varying[-1] + 1
     block = fixed(old[first:last])
@@ -151,7 +156,7 @@ def _reshape(part: Array, old: Shape, new: Shape) -> Array:
         if copies and repeats and isinstance(repeats, int) and ratio(copies, repeats) and size <= _LARGEST_MAP:
             pattern = np.broadcast_to(part.reshape(part.shape[first:last]), block or ()).repeat(repeats)
             return np.tile(pattern, size // pattern.size).reshape(run + (1,) * (len(new) - stop))
-    raise Blocked("mixes the channels with an axis of open size", Cause.DYNAMIC)
+    raise Blocked("mixes the channels with an axis of dynamic size", Cause.DYNAMIC)
 
 
 IDENTITY = Affine()

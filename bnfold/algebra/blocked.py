@@ -38,3 +38,7 @@ class Blocked(Exception):
     def __init__(self, message: str, cause: Cause = Cause.INEXACT) -> None:
         super().__init__(message)
         self.cause = cause
+
+    def detached(self) -> "Blocked":
+        """A copy to keep. The traceback of one that was raised would keep every array of its frames alive."""
+        return Blocked(str(self), self.cause)

@@ -4,7 +4,7 @@ Nothing here assumes a size for the inputs: where the graph sets no bound, a cha
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -136,10 +136,10 @@ def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
 
 
 def without_constants(layer: Linear, removed: Array, carriers: Array) -> Linear:
-    """The layer, making up for inputs that are about to go. Both arrays hold levels, and zero for other channels.
+    """The layer, making up for inputs that are about to go. Both arrays hold values, and zero for other channels.
 
     A constant goes into the bias. Before padding it acts otherwise at the border, just as any other constant channel
-    does. So there the `carriers`, which stay, take over its kernel, each in proportion to its level.
+    does. So there the `carriers`, which stay, take over its kernel, each in proportion to its value.
     """
     if not (layer.window.is_padded and removed.any()):
         return replace(layer, bias=layer.bias + layer.response(removed))
@@ -183,3 +183,15 @@ def spreading(layer: Linear, outputs: Array) -> Linear:
     weights = np.zeros((1, outputs.size, int(outputs.sum()), *[1] * len(layer.window.axes)), np.float32)
     weights[0, outputs, np.arange(weights.shape[2])] = 1
     return Linear(Weights.of(weights), Window((Taps(),) * len(layer.window.axes)), np.where(outputs, 0, layer.bias))
+
+
+def classes(count: int, ties: Iterable[tuple[Array, Array]]) -> Array:
+    """For each of `count` channels, the lowest of all that it is tied to, directly or not."""
+    lowest = np.arange(count)
+    first, second = np.concatenate([np.zeros((2, 0), int), *map(np.stack, ties)], axis=1)
+    while (first != second).any():
+        np.minimum.at(lowest, np.maximum(first, second), np.minimum(first, second))
+        while (lowest != (further := lowest[lowest])).any():
+            lowest = further
+        first, second = lowest[first], lowest[second]
+    return lowest

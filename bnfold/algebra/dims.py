@@ -1,4 +1,4 @@
-"""Tensor sizes that may be open, kept as products so that a reshape can be followed under a dynamic batch."""
+"""Dimensions that may be dynamic, kept as products so that a reshape can be followed under a dynamic batch."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def ratio(top: Dim, bottom: Dim) -> Dim | None:
 
 
 def fixed(shape: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
-    """The shape, if none of it is open."""
+    """The shape, if none of it is dynamic."""
     if shape is None:
         return None
     dims = tuple(shape)

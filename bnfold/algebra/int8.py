@@ -1,7 +1,7 @@
 """How much more noise int8 would add after a fold than before it, estimated without data.
 
 A quantizer gives a whole tensor one step, in proportion to its range, so a channel that is small beside the largest
-drowns. A loss is a ratio of noise powers. The `levels` of a tensor are the map that makes it out of
+drowns. A loss is a ratio of noise powers. A tensor's `statistics` are the transform that makes it out of
 standard normal noise: its scale is each channel's deviation, and its shift the mean.
 """
 
@@ -18,24 +18,24 @@ _MOST_EQUALIZING = 4  # more would trade the weights' trouble for the same in th
 _ROWS = 32  # output channels that stand for all of a layer's
 
 
-def rectified(levels: Affine) -> Affine:
-    """The levels after a Relu."""
-    deviation, mean = abs(levels.scale), levels.shift
+def rectified(statistics: Affine) -> Affine:
+    """The statistics after a Relu."""
+    deviation, mean = abs(statistics.scale), statistics.shift
     z = np.clip(np.nan_to_num(mean / deviation), -_REACH, _REACH)
     above, density = np.vectorize(math.erfc)(-z / math.sqrt(2)) / 2, np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
     first, second = z * above + density, (z * z + 1) * above + z * density
     return Affine(deviation * np.sqrt(second - first**2), np.maximum(deviation * first, mean))
 
 
-def input_loss(layer: Linear, levels: Affine) -> float:
-    """For a layer that has taken maps in on its inputs, which had `levels` before that."""
+def input_loss(layer: Linear, statistics: Affine) -> float:
+    """For a layer that has taken transforms in on its inputs, which had `statistics` before that."""
     groups, outputs, inputs = layer.weights.shape[:3]
     rows = layer.weights.read()[:, :: -(-outputs // _ROWS)]
     taps = np.abs(rows.reshape(*rows.shape[:3], -1).transpose(3, 0, 1, 2), dtype=np.float64, order="C")
     peaks, energies = taps.max(0), np.einsum("tgoi,tgoi->goi", taps, taps)
     deviation, mean, scale, shift = (
         np.full(layer.inputs, part).reshape(groups, 1, inputs)
-        for part in (*levels.channels(layer.axis, layer.inputs), layer.in_scale, layer.in_shift)
+        for part in (*statistics.channels(layer.axis, layer.inputs), layer.in_scale, layer.in_shift)
     )
     signal = np.vecdot(energies, deviation**2)
     importance = 1 / (signal + signal.mean())
@@ -50,22 +50,22 @@ def input_loss(layer: Linear, levels: Affine) -> float:
     return _ratio(noises(scale, *moved), noises(np.ones(inputs), deviation, mean))
 
 
-def output_loss(old: Linear, new: Linear, norm: Norm | None, step: Affine) -> float:
-    """For a layer whose outputs take in `step`, a part of the BatchNorm's map, or some of that part's channels."""
+def output_loss(old: Linear, new: Linear, norm: Norm | None, transform: Affine) -> float:
+    """For a layer whose outputs absorb `transform`, or some of its channels. It is a part of the BatchNorm's."""
     scale = _one_for_nan(abs(new.out_scale / old.out_scale))
     importance = scale**2
-    if norm and step.scale.size > 1:  # channels may have been rearranged on the way, and are known by their scale
-        order = np.argsort(sent := abs(step.scale).ravel())
+    if norm and transform.scale.size > 1:  # channels may have been rearranged on the way, and are known by their scale
+        order = np.argsort(sent := abs(transform.scale).ravel())
         importance = np.interp(scale, sent[order], np.resize(_importance(norm), sent.size)[order])
     peaks = old.weights.peaks * abs(old.out_scale)
     return _rescaling_loss((peaks * scale).max() / peaks.max(), scale, importance)
 
 
-def tensor_loss(norm: Norm, step: Affine) -> float:
-    """For a BatchNorm's input, once `step` has been applied to it."""
-    old, new = norm.input_levels, norm.input_levels.then(step)
+def tensor_loss(norm: Norm, transform: Affine) -> float:
+    """For a BatchNorm's input, once `transform` has been applied to it."""
+    old, new = norm.input_statistics, norm.input_statistics.then(transform)
     growth = _span(new.scale, new.shift) / _span(old.scale, old.shift)
-    return _rescaling_loss(growth, step.scale.ravel(), _importance(norm))
+    return _rescaling_loss(growth, transform.scale.ravel(), _importance(norm))
 
 
 def equalizing_scale(first: Linear, second: Linear) -> Array:
@@ -80,7 +80,7 @@ def equalizing_scale(first: Linear, second: Linear) -> Array:
 
 def _importance(norm: Norm) -> Array:
     """A unit that never fires, or has a gamma of zero, passes on no noise."""
-    return norm.output_levels.scale.ravel() ** 2
+    return norm.output_statistics.scale.ravel() ** 2
 
 
 def _rescaling_loss(growth: float, scale: Array, importance: Array) -> float:

@@ -46,7 +46,9 @@ class Linear:
     bias: Array
     in_scale: Array = field(default_factory=_ONE.view)
     out_scale: Array = field(default_factory=_ONE.view)
-    in_shift: Array = field(default_factory=_ZERO.view)  # what followed `in_scale`, and is now in the bias
+    in_shift: Array = field(
+        default_factory=_ZERO.view
+    )  # the shifts that it has absorbed on its input, which the bias includes
 
     @property
     def groups(self) -> int:
@@ -79,20 +81,20 @@ class Linear:
     def has_scales_of(self, other: Linear) -> bool:
         return not ((self.out_scale != other.out_scale).any() or (self.in_scale != other.in_scale).any())
 
-    def after(self, step: Affine) -> Linear:
-        """This layer, followed by a map."""
-        scale, shift = step.channels(self.axis, self.outputs)
+    def after(self, transform: Affine) -> Linear:
+        """This layer, followed by a transform."""
+        scale, shift = transform.channels(self.axis, self.outputs)
         bias = self.bias * scale + shift
         return Linear(self.weights, self.window, bias, self.in_scale, self.out_scale * scale, self.in_shift)
 
-    def before(self, step: Affine) -> Linear:
-        """A map, followed by this layer."""
-        scale, shift = step.channels(self.axis, self.inputs)
+    def before(self, transform: Affine) -> Linear:
+        """A transform, followed by this layer."""
+        scale, shift = transform.channels(self.axis, self.inputs)
         in_scale, in_shift = self.in_scale * scale, self.in_scale * shift + self.in_shift
         return Linear(self.weights, self.window, self.bias + self.response(shift), in_scale, self.out_scale, in_shift)
 
     def cancelled(self) -> Array:
-        """How large the terms are that each output adds up only for the bias to take them away again."""
+        """For each output, the size of the terms that arise from `in_shift` and cancel against the bias."""
         weights = np.square(self.weights.read(), dtype=np.float32).reshape(*self.weights.shape[:2], -1)
         shifts = np.square(np.broadcast_to(self.in_shift, self.inputs), dtype=np.float32)
         sums = weights @ shifts.repeat(math.prod(self.window.kernel)).reshape(self.groups, -1, 1)

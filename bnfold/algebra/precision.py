@@ -16,7 +16,7 @@ from bnfold.algebra.linear import Linear
 class Precision:
     dtype: np.dtype[Any]
     tolerance: float  # verification's default
-    offset: float  # how many times its own size a tensor may be shifted, if that must be undone
+    offset: float  # the largest shift that a reader may have to undo, in multiples of the tensor's size
     gain: float  # how far a tensor may be scaled, either way
     floor: float  # the largest magnitude that is stored as zero
     reach: float  # the largest activation that a model is taken to have
@@ -31,7 +31,7 @@ class Precision:
 
     @property
     def cancellation(self) -> float:
-        """How many times as large as their sum terms may be, for it to stay within half the tolerance."""
+        """How many times as large as a sum its terms may be, so that its error stays within half the tolerance."""
         return self.tolerance / 2 / self.eps
 
     def rounded(self, values: Array, factor: Array | float = 1.0) -> Array:
@@ -82,15 +82,15 @@ class Precision:
                 f"would have to cancel a mean {ratio:.3g} times its result, too much for {self.dtype}", Cause.PRECISION
             )
 
-    def check_inverse(self, step: Affine, size: float) -> None:
-        """Make sure that a tensor of about `size` can be had back from what the map makes of it."""
-        scale = np.abs(step.scale)
+    def check_inverse(self, transform: Affine, size: float) -> None:
+        """Make sure that undoing a transform gives back a tensor of about `size` with most of its digits."""
+        scale = np.abs(transform.scale)
         if scale.min() * self.gain < 1 or scale.max() > self.gain:
             extreme = scale.min() if scale.min() * self.gain < 1 else scale.max()
             raise Blocked(
                 f"would have to undo a scale of {extreme:.3g}, which is not safe in {self.dtype}", Cause.PRECISION
             )
-        if (offset := (np.abs(step.shift) / scale).max()) > self.offset * size:
+        if (offset := (np.abs(transform.shift) / scale).max()) > self.offset * size:
             raise Blocked(
                 f"would have to undo a shift of {offset:.3g}, which loses too many digits in {self.dtype}",
                 Cause.PRECISION,

@@ -28,12 +28,12 @@ class Taps(NamedTuple):
         return range(-self.before, self.span - self.before, self.dilation)
 
     def outputs(self, size: Dim) -> int:
-        """The output's length. For an open size, a number that is equal only where the lengths always are."""
+        """The output's length. For a dynamic size, a number that is equal for two Taps if their lengths always are."""
         slack = self.before + self.after - self.span
         return (size + slack) // self.stride + 1 if isinstance(size, int) else slack
 
     def same_padded(self, size: Dim, extra_after: bool) -> Taps | None:
-        """The taps under ONNX's SAME padding, unless that depends on an open size."""
+        """The taps under ONNX's SAME padding, unless that depends on a dynamic dimension."""
         if isinstance(size, int):
             total = self.span - 1 - (size - 1) % self.stride
         elif self.stride == 1 or (self.span, self.stride) == (1, 2):
@@ -87,12 +87,12 @@ class Window:
     """The taps on every spatial axis; a dense layer has none."""
 
     axes: tuple[Taps, ...] = ()
-    auto_pad: str | None = None  # SAME padding whose amount depends on an open size
+    auto_pad: str | None = None  # SAME padding whose amount depends on a dynamic dimension
     transposed: Transposition | None = None
 
     @property
     def is_explicit(self) -> bool:
-        """Whether the taps say everything. A window of which that is not so combines only with an equal one."""
+        """Whether the taps describe it fully. Any other window combines only with an equal one."""
         return not (self.auto_pad or self.transposed)
 
     @property

@@ -6,12 +6,13 @@ import onnx_ir as ir
 
 from bnfold.algebra.dims import Shape, Symbolic
 from bnfold.check.traits import JUMPS, RANDOM, Traits
-from bnfold.graph.nodes import RESHAPES, op, operand, required
-from bnfold.graph.view import ABSORBERS, PRECISION_OF
+from bnfold.graph.nodes import BATCHNORM, op, operand, required
+from bnfold.graph.operators import Tag, has, tagged
+from bnfold.graph.view import PRECISION_OF
 
 _CURVES = frozenset({"Clip", "Exp", "HardSigmoid", "Log", "LogSoftmax", "Sigmoid", "Softmax", "Sqrt", "Tanh"})
 _SELECTORS = frozenset({"Compress", "Gather", "GatherElements", "GatherND"})  # these may select nothing
-_MOVERS = RESHAPES | {"Identity"}
+_MOVERS = tagged(Tag.RESHAPE) | {"Identity"}
 
 
 def pair_heads(
@@ -26,7 +27,7 @@ def pair_heads(
     last, seen = {_maker(value) for value in original.outputs}, set()
     while waiting:
         node, twin = map(_maker, waiting.pop())
-        if node is None or twin is None or node in seen or op(node) in ABSORBERS:
+        if node is None or twin is None or node in seen or op(node) == BATCHNORM or has(node, Tag.LAYER):
             continue
         seen.add(node)
         if node.op_type != twin.op_type or len(node.inputs) != len(twin.inputs):

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from bnfold.algebra.dims import Shape
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import attribute, op, operand, peeks, roots, subgraphs, walk
+from bnfold.graph.nodes import attribute, op, operand, reads_only_shape, roots, subgraphs, walk
+from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import PRECISION_OF
 
 RANDOM = frozenset("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split())
@@ -63,7 +64,7 @@ def sources_of(node: ir.Node, model: ir.Model) -> list[ir.Value]:
 def _is_jump(node: ir.Node, analysis: Analysis) -> bool:
     if op(node) == "Cast":
         return not analysis.info(node.outputs[0]).dtype.is_floating_point()
-    return op(node) in JUMPS or op(node) in RANDOM
+    return op(node) in JUMPS or has(node, Tag.RANDOM)
 
 
 def traits_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Traits]:
@@ -77,7 +78,7 @@ def traits_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Traits]:
 
     for node in (node for root in reversed(roots(model)) for node in walk(root)):
         sources = [found.get(value) or stored_or_fed(value) for value in sources_of(node, model)]
-        read = sources[1:] if peeks(node, 0) else sources
+        read = sources[1:] if reads_only_shape(node, 0) else sources
         data = [source for source in read if source.is_data]
         tolerance = max((source.tolerance for source in data), default=0.0)
         jumps = any(source.jumps for source in data) or bool(tolerance and _is_jump(node, analysis))
@@ -93,7 +94,7 @@ def traits_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Traits]:
                 info.shape,
                 is_constant=analysis.is_constant(value),
                 is_packed=is_packed,
-                is_data=bool(data) or op(node) in RANDOM,
+                is_data=bool(data) or has(node, Tag.RANDOM),
                 tolerance=max(tolerance, _tolerance(info.dtype)),
                 jumps=jumps,
                 rankings=rankings,
@@ -115,7 +116,7 @@ def size_setters(graph: ir.Graph) -> set[ir.Value]:
         found.add(value)
         node = value.producer()
         if node is not None and (op(node) not in JUMPS or op(node) in _ROUNDERS):
-            waiting += (source for index, source in enumerate(node.inputs) if not peeks(node, index))
+            waiting += (source for index, source in enumerate(node.inputs) if not reads_only_shape(node, index))
     return found
 
 

@@ -12,7 +12,7 @@ from bnfold.files import wire
 from bnfold.files.external import external_tensors, relocate
 from bnfold.files.extras import put_back
 from bnfold.files.structure import graphs_of
-from bnfold.graph.stored import every_graph
+from bnfold.graph.storage import every_graph
 from bnfold.graph.view import PRECISION_OF
 
 Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which may not be computed yet

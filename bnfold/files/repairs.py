@@ -6,7 +6,7 @@ from bnfold.files.load import Document, reopen
 from bnfold.files.structure import graphs_of
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import BATCHNORM, all_nodes, attribute, op
-from bnfold.graph.ops.maps import is_per_position
+from bnfold.graph.ops.batchnorm import is_per_position
 
 
 def runnable(document: Document) -> Document:

@@ -9,10 +9,10 @@ from bnfold.algebra.dims import Dim, fixed, product, substituted
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
 from bnfold.graph.nodes import all_nodes, attribute, op, operand
-from bnfold.graph.ops.layers import LAYERS
-from bnfold.graph.stored import every_graph
+from bnfold.graph.operators import Tag, has
+from bnfold.graph.storage import every_graph
 
-NOMINAL_SIZE = 224  # stands in for an open size other than the batch's
+NOMINAL_SIZE = 224  # stands in for a dynamic dimension other than the batch's
 _SETTINGS = (ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.STRING)
 
 
@@ -23,7 +23,7 @@ class Cost(NamedTuple):
 
 def cost_of(model: ir.Model, analysis: Analysis) -> Cost:
     nodes = list(all_nodes(model))
-    layers = [node for node in nodes if op(node) in LAYERS and node.outputs]
+    layers = [node for node in nodes if has(node, Tag.LAYER) and node.outputs]
     shapes = nominal_shapes(model, analysis)
     sizes = {d: n for x, shape in shapes.items() for d, n in zip(analysis.shape(x) or (), shape, strict=True)}
     counts = fixed((count := multiplications(analysis, node)) and substituted(count, sizes) for node in layers)
@@ -37,7 +37,7 @@ def cost_of(model: ir.Model, analysis: Analysis) -> Cost:
 
 
 def nominal_shapes(model: ir.Model, analysis: Analysis) -> dict[ir.Value, tuple[int, ...]]:
-    """The sizes at which inputs with open ones are counted."""
+    """The sizes at which inputs with dynamic ones are counted."""
     shapes = {value: analysis.shape(value) or () for value in fed_inputs(model.graph)}
     return {
         value: tuple(d if isinstance(d, int) else NOMINAL_SIZE if axis else 1 for axis, d in enumerate(shape))

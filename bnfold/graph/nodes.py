@@ -6,9 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 BATCHNORM = "BatchNormalization"
-RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
-SUMS = frozenset({"Add", "Sub", "Sum"})
-_PEEKS = frozenset({("Shape", 0), ("Size", 0), ("CastLike", 1)})
+_SHAPE_READS = frozenset({("Shape", 0), ("Size", 0), ("CastLike", 1)})
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
@@ -51,14 +49,14 @@ def describe(node: ir.Node) -> str:
     return f"{node.op_type} '{name_of(node)}'"
 
 
-def peeks(node: ir.Node, index: int) -> bool:
+def reads_only_shape(node: ir.Node, index: int) -> bool:
     """Whether a node looks only at the shape or type of an input."""
-    return (op(node), index) in _PEEKS
+    return (op(node), index) in _SHAPE_READS
 
 
 def reads(value: ir.Value) -> list[tuple[ir.Node, int]]:
     """The uses of a tensor that depend on its numbers."""
-    return [use for use in value.uses() if not peeks(*use)]
+    return [use for use in value.uses() if not reads_only_shape(*use)]
 
 
 def readers(value: ir.Value) -> list[ir.Node]:

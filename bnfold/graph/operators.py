@@ -1,54 +1,188 @@
-"""A node apart from its graph. Repeated blocks have equal ones, so what a library says of one can be cached."""
+"""The one table of operator properties. To teach bnfold an operator, give it a line here.
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+An operator without a line is left as it is, and nothing is moved across it.
+"""
 
-import onnx
+from enum import IntEnum, auto
+from functools import cache
+
 import onnx_ir as ir
 
-# Their results differ from run to run. A Dropout's do in training mode.
-RANDOM = frozenset(
-    "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
-)
-_PLAIN = frozenset(ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS"))
+
+class Tag(IntEnum):
+    # What it computes
+    ELEMENTWISE = auto()  # each result depends only on the operands at its own position, with broadcasting
+    ARITHMETIC = auto()  # +, -, * or /, which with a constant is an affine transform
+    SUM = auto()  # adds or subtracts its inputs
+    SCALE = auto()  # multiplies or divides them
+    COMPARISON = auto()
+    RECTIFIER = auto()  # an activation with f(s * x) = s * f(x) for every s >= 0
+    GATE = auto()  # a bounded activation, as the f of SiLU's or GELU's x * f(x)
+    LAYER = auto()  # linear, with its weights as the second input
+    RECURRENT = auto()
+    POOL = auto()  # the average or the maximum of a window
+    REDUCTION = auto()  # over the axes that it names, in proportion to its input
+    RESIZE = auto()
+    QUANTIZATION = auto()
+    RANDOM = auto()  # its results differ from run to run
+    # How it moves data
+    RESHAPE = auto()  # the same numbers in the same order
+    CAST = auto()
+    LAYOUT = auto()  # each number of its first input exactly once, perhaps in another order or type
+    COPIES = auto()  # numbers of its first input, each any number of times
+    GATHERS = auto()  # by the indices or the mask in its second input
+    REPEATS = auto()  # its result may hold far more numbers than its inputs
+    SELECTS = auto()  # the size of its result follows from its inputs' values, and is at most theirs
+    PACKS = auto()  # gives a sequence, a map or an optional
+    UNPACKS = auto()  # takes one, and gives a tensor
+    # What holds for it
+    COMMUTATIVE = auto()
+    VARIADIC = auto()  # takes any number of inputs, and is a no-op on one
+    MONOTONIC = auto()  # in each operand, between the turning points that dead-channel removal tries
+    CHANNELS_FIRST = auto()  # its input has the channels on axis 1
+    ON_SHAPES = auto()  # it is followed on shapes with dynamic dimensions
+    # How it treats rounding errors
+    ROUNDS = auto()  # its result is rounded
+    ACCUMULATES = auto()  # it rounds each term of a sum, which matters where terms cancel
+    COMPRESSES = auto()  # it can hide a large error in its input, so that input is compared too
+    DISCONTINUOUS = auto()  # the least error in its input can change its result altogether
 
 
-class Operator(NamedTuple):
-    op_type: str
-    settings: tuple[tuple[str, ir.AttributeType, Any], ...]  # tensors and types are serialized, to be compared
-    outputs: tuple[bool, ...]  # which are asked for
+_TABLE = """
+Abs                     elementwise monotonic
+Add                     elementwise arithmetic sum commutative monotonic on_shapes rounds
+And                     elementwise commutative
+ArgMax                  discontinuous
+ArgMin                  discontinuous
+AveragePool             pool accumulates
+BatchNormalization      channels_first accumulates
+Bernoulli               random
+Cast                    elementwise cast layout copies
+CastLike                cast layout
+Ceil                    elementwise discontinuous
+Celu                    elementwise monotonic
+Clip                    elementwise gate monotonic compresses
+Compress                gathers selects
+Concat                  variadic
+ConcatFromSequence      unpacks
+ConstantOfShape         repeats
+Conv                    layer channels_first accumulates
+ConvTranspose           layer channels_first accumulates
+Cos                     elementwise rounds
+CumSum                  accumulates
+DequantizeLinear        quantization
+Div                     elementwise arithmetic scale monotonic on_shapes rounds
+DynamicQuantizeLinear   quantization discontinuous
+Einsum                  accumulates
+Elu                     elementwise monotonic
+Equal                   elementwise comparison commutative on_shapes discontinuous
+Erf                     elementwise gate monotonic rounds
+Exp                     elementwise rounds compresses
+Expand                  copies repeats
+EyeLike                 repeats
+Flatten                 reshape layout copies
+Floor                   elementwise discontinuous
+Gather                  copies gathers
+GatherElements          gathers
+GatherND                gathers
+Gelu                    elementwise monotonic
+Gemm                    layer accumulates
+GlobalAveragePool       pool accumulates
+GlobalMaxPool           pool
+Greater                 elementwise comparison discontinuous
+GreaterOrEqual          elementwise comparison discontinuous
+GroupNormalization      accumulates
+GRU                     recurrent accumulates
+Hardmax                 discontinuous
+HardSigmoid             elementwise gate monotonic compresses
+HardSwish               elementwise monotonic
+Identity                elementwise layout copies
+InstanceNormalization   channels_first accumulates
+LayerNormalization      accumulates
+LeakyRelu               elementwise rectifier monotonic
+Less                    elementwise comparison discontinuous
+LessOrEqual             elementwise comparison discontinuous
+Log                     elementwise rounds compresses
+LogSoftmax              compresses
+LSTM                    recurrent accumulates
+MatMul                  layer accumulates
+Max                     elementwise variadic monotonic on_shapes
+MaxPool                 pool
+Mean                    elementwise variadic monotonic
+Min                     elementwise variadic monotonic on_shapes
+Mish                    elementwise monotonic
+Mod                     on_shapes
+Mul                     elementwise arithmetic scale commutative monotonic on_shapes rounds
+Multinomial             random
+Neg                     elementwise
+NonMaxSuppression       discontinuous
+NonZero                 selects discontinuous
+Not                     elementwise
+OneHot                  repeats
+Optional                packs
+OptionalHasElement      unpacks
+Or                      elementwise commutative
+Pad                     repeats
+Pow                     elementwise monotonic rounds
+PRelu                   elementwise rectifier monotonic
+QuantizeLinear          quantization discontinuous
+RandomNormal            random
+RandomNormalLike        random
+RandomUniform           random
+RandomUniformLike       random
+Range                   repeats
+Reciprocal              elementwise
+ReduceMax               reduction
+ReduceMean              reduction accumulates
+ReduceMin               reduction
+ReduceProd              on_shapes
+ReduceSum               reduction accumulates
+Relu                    elementwise rectifier monotonic
+Reshape                 reshape layout copies
+Resize                  resize repeats accumulates
+RNN                     recurrent accumulates
+Round                   elementwise discontinuous
+Selu                    elementwise monotonic
+SequenceAt              unpacks
+SequenceConstruct       packs
+SequenceEmpty           packs
+SequenceInsert          packs
+SequenceLength          unpacks
+Sigmoid                 elementwise gate monotonic rounds compresses
+Sign                    elementwise discontinuous
+Sin                     elementwise rounds
+Slice                   copies selects
+Softmax                 rounds compresses
+Softplus                elementwise monotonic rounds
+Softsign                elementwise monotonic
+Split                   copies
+SplitToSequence         packs
+Sqrt                    elementwise rounds compresses
+Squeeze                 reshape layout copies
+Sub                     elementwise arithmetic sum monotonic on_shapes rounds
+Sum                     elementwise sum variadic monotonic rounds
+Swish                   elementwise monotonic
+Tanh                    elementwise gate monotonic rounds compresses
+ThresholdedRelu         elementwise
+Tile                    copies repeats
+TopK                    discontinuous
+Transpose               layout copies
+Unique                  selects
+Unsqueeze               reshape layout copies
+Upsample                resize
+Where                   elementwise
+ZipMap                  packs
+"""
 
-    @classmethod
-    def of(cls, node: ir.Node) -> "Operator":
-        settings = [
-            (name, attr.type, attr.value if attr.type in _PLAIN else _serialized(attr))
-            for name, attr in sorted(node.attributes.data.items())
-        ]
-        return cls(node.op_type, tuple(settings), tuple([bool(output.name) for output in node.outputs]))
-
-    def proto(self, inputs: Sequence[object]) -> onnx.NodeProto:
-        """`inputs` holds None for each that is left out. The result is shared, so do not change it."""
-        return _proto(self, tuple([given is not None for given in inputs]))
+_TAGS = {name: {Tag[word.upper()] for word in words} for name, *words in map(str.split, _TABLE.strip().splitlines())}
 
 
-@lru_cache(1024)
-def _proto(operator: Operator, inputs: tuple[bool, ...]) -> onnx.NodeProto:
-    node = onnx.NodeProto(
-        op_type=operator.op_type,
-        input=[f"in{i}" if is_given else "" for i, is_given in enumerate(inputs)],
-        output=[f"out{i}" if is_asked_for else "" for i, is_asked_for in enumerate(operator.outputs)],
-    )
-    for name, kind, value in operator.settings:
-        if kind in _PLAIN:
-            node.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, kind, value)))
-        else:
-            node.attribute.add().ParseFromString(value)
-    return node
+@cache
+def tagged(*tags: Tag) -> frozenset[str]:
+    """The operators that have any of these tags."""
+    return frozenset(name for name, own in _TAGS.items() if not own.isdisjoint(tags))
 
 
-def _serialized(attr: ir.Attr) -> bytes:
-    proto = ir.serde.serialize_attribute(attr) if attr.value is not None else onnx.AttributeProto(name=attr.name)
-    if proto.HasField("t"):
-        proto.t.ClearField("name")
-    return proto.SerializeToString()
+def has(node: ir.Node | None, *tags: Tag) -> bool:
+    """Whether a node is a standard operator with any of these tags."""
+    return node is not None and node.op_type in tagged(*tags) and not node.domain

@@ -21,20 +21,20 @@ class Info(NamedTuple):
 
 
 def declared(value: ir.Value) -> Info:
-    """What the file says. Every open size counts as its own, as files give different ones the same name."""
+    """What the file says. Each dynamic dimension gets a symbol of its own, as files give unequal ones one name."""
     if not isinstance(value.type, ir.TensorType):
         return Info()
     dims = None if value.shape is None else [d if isinstance(d, int) and d > 0 else unknown() for d in value.shape]
     return Info(value.type.dtype, None if dims is None else tuple(dims))
 
 
-def rank_only(note: Info) -> Info:
-    """The sizes that a file notes for an inner tensor go stale when an input is opened up."""
-    return Info(note.dtype, note.shape and tuple(unknown() for _ in note.shape))
+def rank_only(info: Info) -> Info:
+    """The sizes in a file's `value_info` go stale when an input is made dynamic."""
+    return Info(info.dtype, info.shape and tuple(unknown() for _ in info.shape))
 
 
 def with_symbols_of(old: Info, new: Info) -> Info:
-    """Edits never change an open size, so it keeps the symbol by which other tensors know it."""
+    """Edits never change a dynamic dimension, so it keeps the symbol by which other tensors know it."""
     if old.shape is None or new.shape is None or len(old.shape) != len(new.shape):
         return new
     pairs = zip(old.shape, new.shape, strict=True)
@@ -55,7 +55,7 @@ def common(infos: list[Info]) -> Info:
 
 
 def meet(shape: Shape, demand: Sequence[Dim | None]) -> Shape:
-    """A shape with those open sizes filled in that something demands."""
+    """A shape with those dynamic dimensions filled in that something demands."""
     if len(shape) != len(demand):
         return shape
     return tuple(b if isinstance(a, Symbolic) and isinstance(b, int) else a for a, b in zip(shape, demand, strict=True))

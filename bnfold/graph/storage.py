@@ -1,38 +1,52 @@
-"""How much of the file a constant takes up, which may be far less than it amounts to."""
+"""The tensors that a file holds, as initializers or in Constant nodes."""
 
-from collections.abc import Callable, Iterator
+import math
 
+import numpy as np
 import onnx_ir as ir
 
-from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import op, reads
-
-_TRIFLE = 1024  # bytes
-
-
-def would_grow(analysis: Analysis, value: ir.Value) -> bool:
-    """Whether the file grows if one reader gets a constant of its own in place of this one."""
-    behind = _sources(analysis, value, lambda _: True)
-    private = _sources(analysis, value, lambda each: len(reads(each)) == 1 and not each.is_graph_output())
-    shared = sum(analysis.info(source).nbytes for source in set(behind).difference(private))
-    return 2 * shared > analysis.info(value).nbytes or is_narrow(analysis, value)
+from bnfold.algebra.affine import Array
+from bnfold.errors import BadInput
+from bnfold.graph.nodes import op, roots, subgraphs
 
 
-def is_narrow(analysis: Analysis, value: ir.Value) -> bool:
-    """Whether a constant is made from less data than it amounts to: in a narrower type, or from far fewer numbers."""
-    if value.producer() is None:
-        return False
-    sizes = {source: analysis.info(source).nbytes for source in _sources(analysis, value, lambda _: True)}
-    saved = analysis.info(value).nbytes - sum(sizes.values())
-    bulk = max(sizes, key=sizes.__getitem__, default=value)
-    return saved > (_TRIFLE if analysis.info(bulk).dtype == analysis.info(value).dtype else 0)
+def read_tensor(tensor: ir.TensorProtocol) -> Array:
+    if type(tensor) is ir.LazyTensor:  # we compute it, so an error in it is not the file's
+        return tensor.numpy()
+    try:
+        is_external = type(tensor) is ir.ExternalTensor  # then a copy is made, so that no file stays open
+        return (ir.external_data.convert_tensors_from_external([tensor])[0] if is_external else tensor).numpy()
+    except (AssertionError, TypeError, ValueError):
+        raise BadInput(f"the data of tensor '{tensor.name}' does not match its type and shape") from None
 
 
-def _sources(analysis: Analysis, value: ir.Value, follows: Callable[[ir.Value], bool]) -> Iterator[ir.Value]:
-    """The stored tensors behind a constant."""
-    reached = [value]
-    for each in filter(follows, reached):
-        if (node := each.producer()) is None or op(node) == "Constant":
-            yield each
-        else:
-            reached += {x: None for x in node.inputs if x and analysis.is_constant(x) and x not in reached}
+def first_bytes(tensor: ir.TensorProtocol, elements: int) -> bytes:
+    """The bytes of a tensor's first few numbers. The rest of an external one is not read."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return read_tensor(tensor).flat[:elements].tobytes()
+    length = math.ceil(min(elements, tensor.size) * tensor.dtype.itemsize)
+    return np.fromfile(tensor.path, np.uint8, length, offset=tensor.offset or 0).tobytes()
+
+
+def every_graph(model: ir.Model) -> list[ir.Graph]:
+    graphs = roots(model)
+    for graph in graphs:
+        graphs += (inner for node in graph for inner in subgraphs(node))
+    return graphs
+
+
+def stored_tensors(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
+    """A graph's own initializers and Constant nodes, less the weights that callers can set."""
+    found = {value: value.const_value for value in graph.initializers.values() if not value.is_graph_input()}
+    found |= {node.outputs[0]: _stored_in(node) for node in graph if op(node) == "Constant" and node.outputs}
+    return {value: tensor for value, tensor in found.items() if tensor is not None}
+
+
+def _stored_in(node: ir.Node) -> ir.TensorProtocol | None:
+    """The numbers in a Constant node."""
+    for name, attr in node.attributes.items():
+        if attr.type == ir.AttributeType.TENSOR:
+            return attr.value  # type: ignore[no-any-return]
+        if attr.value is not None and name.startswith(("value_int", "value_float")):
+            return ir.Tensor(np.array(attr.value, np.int64 if "int" in name else np.float32))
+    return None

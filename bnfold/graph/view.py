@@ -1,4 +1,4 @@
-"""A model as the rewrites see it: they ask questions here, and change nothing."""
+"""A model as the passes see it: its nodes as layers and transforms. They change nothing through it."""
 
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -7,25 +7,21 @@ from typing import cast
 import onnx
 import onnx_ir as ir
 
-from bnfold.algebra.affine import Affine, Array
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import PRECISIONS, Precision
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.editing.origins import Origins
-from bnfold.graph.nodes import BATCHNORM, op, required
-from bnfold.graph.ops.layers import LAYERS, read_layer
-from bnfold.graph.ops.layouts import output_axis
-from bnfold.graph.ops.maps import MapNode, read_arithmetic, read_norm, read_sign
+from bnfold.graph.editing.history import Origins
+from bnfold.graph.inference.weights import output_axis
+from bnfold.graph.nodes import BATCHNORM, op
+from bnfold.graph.ops.affine import AffineNode, read_arithmetic, read_sign
+from bnfold.graph.ops.batchnorm import read_norm
+from bnfold.graph.ops.layers import read_layer
+from bnfold.graph.ops.low_precision import LowPrecision, is_low_precision, quantizer_of
 from bnfold.graph.ops.projections import data_index, is_projection, read_projection, weights_of
-from bnfold.graph.ops.quantized import Narrow, quantizer_of
-from bnfold.graph.refusal import Refusal
-from bnfold.graph.storage import is_narrow, would_grow
 
 Parameters = Linear | Norm
-ABSORBERS = LAYERS | {BATCHNORM}  # the operators that have Parameters, and so can take in a map
-
 PRECISION_OF = {ir.DataType.from_numpy(dtype): precision for dtype, precision in PRECISIONS.items()}
 OLDEST_OPSET = 7  # before it, broadcasting worked differently
 NEWEST_OPSET = 28  # the rules were written for the operators as they are defined up to here
@@ -38,11 +34,6 @@ class ModelView:
     spared: set[int] = field(default_factory=set)  # the positions of the nodes that --keep names
     # What each node held before its weights were rounded. Edits start from here, so that they are rounded once.
     exact: dict[ir.Node, Parameters] = field(default_factory=dict)
-    gains: dict[ir.Value, Array] = field(default_factory=dict)  # how many times as large tensors have become
-    noise: float = 0  # what the folds so far are estimated to add in int8, in multiples of one layer's own
-    refusals: dict[ir.Node, Refusal] = field(default_factory=dict)  # of the maps that stay
-    undecided: set[ir.Node] = field(default_factory=set)  # Ifs whose branches were tried, with no single one working
-    rewired: set[ir.Node] = field(default_factory=set)  # nodes that an edit has given another input
 
     def check_editable(self, node: ir.Node) -> None:
         if obstacle := self._obstacle(node):
@@ -68,15 +59,17 @@ class ModelView:
 
     def parameters(self, node: ir.Node) -> Parameters:
         self.check_editable(node)
-        # Narrow weights are read anew, as it is the graph that holds their exact scales.
-        if (known := self.exact.get(node)) is None or (isinstance(known, Linear) and isinstance(known.weights, Narrow)):
+        # Low-precision weights are read anew each time, as their exact scales are in the graph.
+        if (known := self.exact.get(node)) is None or (
+            isinstance(known, Linear) and isinstance(known.weights, LowPrecision)
+        ):
             self.exact[node] = read_norm(self.analysis, node) if node.op_type == BATCHNORM else self._read_layer(node)
         return self.exact[node]
 
     def _read_layer(self, node: ir.Node) -> Linear:
         layer = (read_projection if is_projection(self.analysis, node) else read_layer)(self.analysis, node)
-        if quantizer_of(node) or is_narrow(self.analysis, weights_of(self.analysis, node)):
-            return replace(layer, weights=Narrow(layer.weights.read, layer.weights.shape, output_axis(node)))
+        if quantizer_of(node) or is_low_precision(self.analysis, weights_of(self.analysis, node)):
+            return replace(layer, weights=LowPrecision(layer.weights.read, layer.weights.shape, output_axis(node)))
         return layer
 
     def norm(self, node: ir.Node) -> Norm:
@@ -91,28 +84,20 @@ class ModelView:
     def linear(self, node: ir.Node) -> Linear:
         return cast(Linear, self.parameters(node))
 
-    def map_of(self, node: ir.Node) -> MapNode | None:
-        """The map that a node applies, if that is all it does."""
+    def affine_of(self, node: ir.Node) -> AffineNode | None:
+        """The transform that a node applies, if that is all it does."""
         if op(node) == BATCHNORM:
-            return MapNode(self.norm(node).map, 0)
+            return AffineNode(self.norm(node).transform, 0)
         if not self.is_editable(node):
             return None
         return read_arithmetic(self.analysis, node) or read_sign(self.analysis, node)
 
-    def gain(self, value: ir.Value) -> Array:
-        known = Affine(self.gains.get(value, 1.0))
-        return known.scale if known.fits(self.analysis.shape(value)) else known.scale.max()  # it has lost channels
-
-    def would_grow(self, layer: ir.Node) -> bool:
-        """Whether new weights would enlarge the file, as the layer's own are shared, or stored in a narrow type."""
-        return would_grow(self.analysis, required(layer, 1))
-
     def held(self, layer: Linear) -> Linear:
-        """A layer whose weights are computed once. Those that stay on disk are computed anew, so as not to pile up."""
+        """The layer with its weights computed now, unless the model has external data and may not fit in memory."""
         return layer if self.analysis.has_external_data else replace(layer, weights=Weights.of(layer.weights.read()))
 
     def check_parameters(self, node: ir.Node, parameters: Parameters) -> None:
-        """Make sure that a node could hold these."""
+        """Raises Blocked if these would overflow or underflow the node's type."""
         precision = self.precision(node.outputs[0])
         if isinstance(parameters, Norm):
             gamma, *others = parameters.arrays(precision.dtype)
@@ -120,7 +105,7 @@ class ModelView:
             precision.check_array(max(others, key=lambda values: abs(values).max()))
             return
         precision.check_layer(parameters)
-        if isinstance(parameters.weights, Narrow):
+        if isinstance(parameters.weights, LowPrecision):
             parameters.weights.check(self.analysis, node, parameters, precision)
 
 

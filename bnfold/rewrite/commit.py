@@ -11,8 +11,8 @@ from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import Precision
 from bnfold.graph.editing.editor import Editor
 from bnfold.graph.nodes import operand, required
+from bnfold.graph.ops.batchnorm import write_norm
 from bnfold.graph.ops.layers import needs_add, write_layer
-from bnfold.graph.ops.maps import write_norm
 from bnfold.graph.view import ModelView, Parameters
 from bnfold.rewrite.edit import Edit, New, Operand
 
@@ -37,18 +37,17 @@ def commit(model: ModelView, editor: Editor, edit: Edit) -> Effects:
     for (node, index), new in edit.inputs.items():
         writer.set_input(node, index, new)
     for old, new in edit.replacements.items():
-        model.rewired.update(old.consumers())
         editor.replace(old, writer.stand_in(old, new))
     for node, parameters in edit.parameters.items():
         writer.set_parameters(node, parameters)
-    model.gains.update(edit.gains)
-    model.noise += edit.noise
     removed = editor.prune(edit.unread, lambda node: model.origins[node].position not in model.spared)
     editor.refresh()
     return Effects(edited, removed)
 
 
 class _Writer:
+    """Turns the operands of an edit into nodes and initializers."""
+
     def __init__(self, model: ModelView, editor: Editor) -> None:
         self._model, self._editor, self._analysis = model, editor, model.analysis
         self._made: dict[New, ir.Value] = {}

@@ -1,20 +1,21 @@
-"""Runs passes until none finds anything to do. It knows none of them."""
+"""Runs passes until none finds anything to do, and keeps the log. It knows no pass by name."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked, Cause
+from bnfold.errors import InternalError
 from bnfold.graph.editing.editor import Editor
 from bnfold.graph.editing.history import Rewrite, RewriteId
-from bnfold.graph.view import ModelView
 from bnfold.reports import Action
 from bnfold.rewrite.commit import commit
-from bnfold.rewrite.edit import Edit, Pass
-from bnfold.rewrite.options import Options
+from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.passes.base import Context, Pass
+
+_MOST_REWRITES_PER_NODE = 64  # real models need fewer than one
 
 
 class Removal(NamedTuple):
@@ -22,54 +23,57 @@ class Removal(NamedTuple):
     destinations: tuple[str, ...]
 
 
-@dataclass
 class Driver:
     """`excluded` names the rewrites to leave out, each with what was wrong with it."""
 
-    model: ModelView
-    editor: Editor
-    options: Options
-    excluded: Mapping[RewriteId, str]
-    rewrites: list[Rewrite] = field(default_factory=list)
-    removals: dict[int, Removal] = field(default_factory=dict)  # by position in the original
-    obstacles: dict[RewriteId, Blocked] = field(default_factory=dict)  # those of the latest try
-    counts: Counter[str] = field(default_factory=Counter)
-    notes: dict[str, None] = field(default_factory=dict)
-    _swept_at: dict[type[Pass], int] = field(default_factory=dict)  # the number of rewrites when each last began
+    def __init__(self, context: Context, editor: Editor, excluded: Mapping[RewriteId, str]) -> None:
+        self.context, self.origins, self._editor, self._excluded = context, context.model.origins, editor, excluded
+        self.rewrites: list[Rewrite] = []
+        self.removals: dict[int, Removal] = {}  # by position in the original
+        self.obstacles: dict[RewriteId, Blocked] = {}  # those of the latest try
+        self.counts: Counter[str] = Counter()
+        self.notes: dict[str, None] = {}
+        self._passes: dict[type[Pass], Pass] = {}
+        self._swept_at: dict[type[Pass], int] = {}  # the number of rewrites when each pass last began
+        self._most_rewrites = _MOST_REWRITES_PER_NODE * len(self.origins)
 
     def run(self, passes: Sequence[type[Pass]]) -> None:
         while waiting := [kind for kind in passes if self._swept_at.get(kind) != len(self.rewrites)]:
+            if len(self.rewrites) > self._most_rewrites:
+                raise InternalError(f"rewriting does not end: the last step was {self.rewrites[-1].description}")
             for kind in waiting:
                 self._swept_at[kind] = len(self.rewrites)
-                self._sweep(kind)
+                self._sweep(self._passes.get(kind) or self._passes.setdefault(kind, kind(self.context)))
 
-    def _sweep(self, kind: type[Pass]) -> None:
-        origins, rewrite = self.model.origins, kind(self.model, self.options)
-        for node in origins.present(kind.op_types):
-            if node.graph is None:
+    def _sweep(self, current: Pass) -> None:
+        for node in self.origins.present(current.op_types):
+            if node.graph is None:  # an edit of this sweep has removed it
                 continue
-            self.obstacles.pop(key := RewriteId(kind.name, origins[node].position), None)
+            key = RewriteId(current.name, self.origins[node].position)
+            self.obstacles.pop(key, None)
             try:
-                if key in self.excluded:
-                    raise Blocked(self.excluded[key], Cause.UNCHECKED)
-                self.model.check_editable(node)
-                edit = rewrite.plan(node)
+                if key in self._excluded:
+                    raise Blocked(self._excluded[key], Cause.UNCHECKED)
+                self.context.model.check_editable(node)
+                edit = current.plan(node)
             except Blocked as blocked:
-                self.obstacles[key] = Blocked(str(blocked), blocked.cause)  # a traceback would keep its plan alive
+                self.obstacles[key] = blocked.detached()
                 continue
             if edit:
-                self._commit(kind, key, node, edit)
-        self.notes.update(dict.fromkeys(sorted(rewrite.notes)))
+                self._commit(current, key, node, edit)
+        self.notes.update(dict.fromkeys(sorted(current.notes)))
+        current.end_sweep()
 
-    def _commit(self, kind: type[Pass], key: RewriteId, node: ir.Node, edit: Edit) -> None:
-        origins, known = self.model.origins, len(self.model.origins)
-        description = f"{kind.name} {origins.describe(node)}"
-        removal = Removal(kind.action, tuple(dict.fromkeys(map(origins.describe, edit.destinations))))
-        edited, removed = commit(self.model, self.editor, edit)
+    def _commit(self, current: Pass, key: RewriteId, node: ir.Node, edit: Edit) -> None:
+        origins, known = self.origins, len(self.origins)
+        description = f"the pass {current.name} at {origins.describe(node)}"
+        removal = Removal(current.action, tuple(dict.fromkeys(map(origins.describe, edit.destinations))))
+        edited, removed = commit(self.context.model, self._editor, edit)
         self.removals.update((origins[gone].position, removal) for gone in removed if origins[gone].name is not None)
         touched = tuple({origins[each].position: None for each in (node, *edited)})
         self.rewrites.append(Rewrite(key, description, touched, tuple(edit.changed)))
         self.counts.update(edit.counts)
-        if kind.counter:
-            self.counts[kind.counter] += max(len(removed) - (len(origins) - known), 0)
+        if current.counter:
+            added = len(origins) - known
+            self.counts[current.counter] += max(len(removed) - added, 0)
         self.notes.update(dict.fromkeys(edit.notes))

@@ -1,33 +1,63 @@
-"""Which rewrites there are, and in what order they are tried."""
+"""Which passes there are, and in what order they are tried."""
 
-from bnfold.rewrite.edit import Pass
 from bnfold.rewrite.options import Options
-from bnfold.rewrite.passes.as_conv import AsConv
-from bnfold.rewrite.passes.fold_maps import FoldMaps
-from bnfold.rewrite.passes.merge import MergeBranches
-from bnfold.rewrite.passes.merge.equalize import EqualizeMerged
-from bnfold.rewrite.passes.reorder_channels import ReorderChannels
-from bnfold.rewrite.passes.shrink.chains import JoinLayers
-from bnfold.rewrite.passes.shrink.channels import RemoveChannels
-from bnfold.rewrite.passes.shrink.constant_filters import SkipConstantFilters
-from bnfold.rewrite.passes.shrink.order import EnlargeLast, PoolFirst
-from bnfold.rewrite.passes.tidy import SHARING, TIDYING
-from bnfold.rewrite.passes.tidy.constants import FoldConstants
-from bnfold.rewrite.passes.tidy.layout import CancelLayout
+from bnfold.rewrite.passes.base import Pass
+from bnfold.rewrite.passes.channels.removal import RemoveChannels, SkipConstantFilters
+from bnfold.rewrite.passes.equalize import Equalize
+from bnfold.rewrite.passes.fold.affine import FoldAffine
+from bnfold.rewrite.passes.fold.as_conv import AsConv
+from bnfold.rewrite.passes.fold.channel_order import FoldChannelOrder
+from bnfold.rewrite.passes.merge.layers import JoinLayers, MergeBranches
+from bnfold.rewrite.passes.reorder_layers import PoolFirst, ResizeLast
+from bnfold.rewrite.passes.tidy import (
+    activations,
+    branches,
+    constants,
+    copies,
+    duplicates,
+    no_ops,
+    padding,
+    reshapes,
+    scatters,
+    transposes,
+)
+
+TIDYING: list[type[Pass]] = [
+    branches.TakeBranch,
+    no_ops.DropDead,
+    branches.DropFailingBranch,
+    no_ops.DropNoOps,
+    no_ops.DropNeutral,
+    constants.ScalarBounds,
+    constants.FoldConstants,
+    reshapes.FixTargets,
+    reshapes.CancelLayout,
+    transposes.CancelAcross,
+    transposes.UnbindFirst,
+    scatters.ConcatenateScatter,
+    copies.SliceParts,
+    copies.JoinSlices,
+    copies.JoinConcats,
+    padding.AbsorbPadding,
+    activations.FuseHardGates,  # before folding, which would take their constants apart
+    activations.LeakUniformly,
+]
 
 
 def stages(options: Options) -> list[list[type[Pass]]]:
     """The passes of a stage take turns until none finds anything to do. Then the next stage begins."""
-    folding: dict[type[Pass], bool] = {
-        **{kind: options.tidy or (kind is FoldConstants and options.expand_weights) for kind in TIDYING},
-        # Merging sees through maps, while a fold might move one into a tensor that the branches share.
+    folding = dict.fromkeys(TIDYING, options.tidy) | {
+        constants.FoldConstants: options.tidy or options.expand_weights,
+        reshapes.CancelLayout: True,
+        # Merging comes first, as a fold might move a transform into a tensor that the branches share.
         MergeBranches: options.merge,
-        ReorderChannels: True,
-        FoldMaps: True,
-        CancelLayout: True,
-        **dict.fromkeys(SHARING, options.tidy),
+        FoldChannelOrder: True,
+        FoldAffine: True,
+        # Sharing comes last, as a shared tensor can no longer absorb a different transform for each reader.
+        duplicates.ShareWeights: options.tidy,
+        duplicates.EliminateCommonSubexpressions: options.tidy,
     }
-    shrinking = folding | dict.fromkeys([RemoveChannels, PoolFirst, EnlargeLast, JoinLayers], options.shrink)
+    shrinking = folding | dict.fromkeys([RemoveChannels, PoolFirst, ResizeLast, JoinLayers], options.shrink)
     finishing = shrinking | {SkipConstantFilters: options.shrink}
-    targeting = {EqualizeMerged: options.merge and not options.float_only, AsConv: options.as_conv}
+    targeting = {Equalize: options.merge and not options.float_only, AsConv: options.as_conv}
     return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, targeting)]

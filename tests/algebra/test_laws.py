@@ -8,13 +8,13 @@ import torch
 
 from bnfold.algebra.affine import Affine, along, joined
 from bnfold.algebra.blocked import Blocked
-from bnfold.algebra.channels import ValueRange, narrowed, output_range_for, spreading, without_constants
+from bnfold.algebra.channels import ValueRange, classes, narrowed, output_range_for, spreading, without_constants
 from bnfold.algebra.combine import chained, regrouped, total
 from bnfold.algebra.dims import product, ratio, unknown
 from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.norm import Norm
-from bnfold.algebra.widths import Width, classes, rounded_up
 from bnfold.algebra.window import Taps, Window
+from bnfold.rewrite.policy.runtimes import Width, rounded_up
 
 CHANNELS = 4
 
@@ -89,9 +89,9 @@ def test_a_batchnorm_absorbs_a_map_on_either_side(rng, x):
         return torch.nn.functional.batch_norm(torch.tensor(x), mean, variance, gamma, beta, eps=0.1).numpy()
 
     norm, step = Norm.of(*rng.uniform(0.5, 2, (4, CHANNELS)), 0.1, -3), any_map(rng)
-    assert same(normalized(norm, x), norm.map(x))
-    assert same(normalized(norm.before(step), x), norm.map(step(x)))
-    assert same(normalized(norm.after(step), x), step(norm.map(x)))
+    assert same(normalized(norm, x), norm.transform(x))
+    assert same(normalized(norm.before(step), x), norm.transform(step(x)))
+    assert same(normalized(norm.after(step), x), step(norm.transform(x)))
 
 
 def test_layers_in_a_row(rng, x):

@@ -10,8 +10,8 @@ import bnfold
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 from bnfold.algebra.window import Window
-from bnfold.rewrite.passes import merge
-from bnfold.rewrite.passes.fold_maps.rules import RULES
+from bnfold.rewrite.passes.merge import layers as merge
+from bnfold.rewrite.propagate.rules.base import RULES
 
 VICTIM = 5  # the faults hit the one BatchNorm with this many channels
 

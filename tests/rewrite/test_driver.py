@@ -10,8 +10,8 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.history import RewriteId
 from bnfold.rewrite.optimize import optimize
 from bnfold.rewrite.options import Options
-from bnfold.rewrite.passes.fold_maps import FoldMaps
-from bnfold.rewrite.passes.fold_maps.plan import BUDGETS, Plan
+from bnfold.rewrite.passes.fold.affine import BUDGETS, FoldAffine
+from bnfold.rewrite.propagate import Propagation
 
 
 def optimized(recipe, excluded=()):
@@ -47,7 +47,7 @@ def test_each_rewrite_can_be_left_out_by_itself():
 
 
 def test_a_rewrite_that_is_left_out_bars_its_node_from_no_other():
-    *_, log = optimized(lambda g: g.conv(g.Tanh(g.bn(g.bn(g.Tanh(g.image()))))), [RewriteId(FoldMaps.name, 1)])
+    *_, log = optimized(lambda g: g.conv(g.Tanh(g.bn(g.bn(g.Tanh(g.image()))))), [RewriteId(FoldAffine.name, 1)])
     assert [(each.action, each.detail[:22]) for each in log.batchnorms] == [
         ("kept", "it failed"),
         ("folded", f"into {BN}"[:22]),
@@ -103,8 +103,8 @@ def test_a_plan_has_a_budget(length, stays):
 
 
 def test_maps_that_cannot_fold_do_not_all_walk_the_whole_way(monkeypatch):
-    crossings, cross = [], Plan._cross
-    monkeypatch.setattr(Plan, "_cross", lambda *args, **kwargs: crossings.append(1) or cross(*args, **kwargs))
+    crossings, cross = [], Propagation._cross
+    monkeypatch.setattr(Propagation, "_cross", lambda *args, **kwargs: crossings.append(1) or cross(*args, **kwargs))
 
     def work(depth):
         g = Builder()

@@ -6,7 +6,7 @@ from graphs import BN, assert_agrees_at_extremes, error, operators
 from random_graphs import random_model
 
 import bnfold
-from bnfold.rewrite.passes.fold_maps.rules import RULES
+from bnfold.rewrite.propagate.rules.base import RULES
 
 SEEDS = range(400)
 

@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import BATCHNORM, RESHAPES, attribute, op, operand, reads, required
+from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, reads, required
+from bnfold.graph.operators import Tag, tagged
 
 _KEEPERS = frozenset({"Cast", "Identity"})
-_MOVERS = RESHAPES | _KEEPERS | {"Concat", "Expand", "Gather", "Slice", "Split", "Transpose"}
+_MOVERS = tagged(Tag.RESHAPE) | _KEEPERS | {"Concat", "Expand", "Gather", "Slice", "Split", "Transpose"}
 _SUMMARIES = frozenset({"Abs", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"})
 _COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _LARGEST_LIST = 8  # of constants in one comparison
@@ -105,7 +106,7 @@ def landmarks(value: ir.Value, analysis: Analysis) -> Iterator[float]:
 
 def table_length(value: ir.Value, analysis: Analysis) -> int | None:
     """The length of what an input indexes, if it is a list of indices."""
-    lookups = [n for n, index in _uses(value, RESHAPES | _KEEPERS) if (op(n), index) == ("Gather", 1)]
+    lookups = [n for n, index in _uses(value, tagged(Tag.RESHAPE) | _KEEPERS) if (op(n), index) == ("Gather", 1)]
     shapes = (analysis.shape(required(node)) for node in lookups if not attribute(node, "axis"))
     return min((shape[0] for shape in shapes if shape and isinstance(shape[0], int)), default=None)
 

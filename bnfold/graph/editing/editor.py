@@ -1,4 +1,4 @@
-"""Small edits that keep a graph valid, its names truthful and its analysis up to date."""
+"""Small edits that keep a graph valid and its analysis up to date. A tensor whose values change gets a new name."""
 
 from collections.abc import Callable, Mapping, Sequence
 from heapq import heappop, heappush
@@ -9,14 +9,14 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
+from bnfold.graph.editing.history import Origins
 from bnfold.graph.editing.names import Names
-from bnfold.graph.editing.origins import Origins
-from bnfold.graph.nodes import attribute, is_needed, name_of, op, operand, subgraphs, walk
+from bnfold.graph.nodes import all_nodes, attribute, is_needed, name_of, op, operand, subgraphs, walk
 
 
 class Editor:
-    def __init__(self, model: ir.Model, analysis: Analysis, origins: Origins) -> None:
-        self.analysis, self.origins = analysis, origins
+    def __init__(self, model: ir.Model, analysis: Analysis) -> None:
+        self.analysis, self.origins = analysis, Origins(model)
         self._main, self._names = model.graph, Names(model)
         self._stale: dict[ir.Node, None] = {}  # nodes whose outputs may have other shapes now
         self._unread: list[ir.Value | None] = []  # values that may no longer be needed
@@ -79,7 +79,7 @@ class Editor:
         self._store(value, tensor, node)
 
     def add_constant(self, old: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
-        """A stored tensor, within reach of all that reads a computed one."""
+        """A stored tensor to take the place of a computed one."""
         value, node = ir.Value(name=self._names.fresh(f"{old.name}_constant")), old.producer()
         assert node is not None
         self.analysis.learn_stored(value, tensor)
@@ -110,6 +110,7 @@ class Editor:
             self.analysis.inherit(new, old)
         elif self._is_better_known(new, old):
             self._stale.update(dict.fromkeys(old.consumers()))
+        self.origins.rewired.update(old.consumers())
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self._unread.append(old)
 
@@ -132,7 +133,7 @@ class Editor:
             node.prepend(inner)
 
     def prune(self, unread: Sequence[ir.Value], may_go: Callable[[ir.Node], bool]) -> list[ir.Node]:
-        """Remove these, what the edits so far have left unread, and whatever only that needed. Returns the nodes."""
+        """Remove dead nodes, starting from `unread` and from what the edits have left unused. Returns them."""
         waiting, removed = self._unread, []
         waiting += unread
         while waiting:
@@ -151,10 +152,15 @@ class Editor:
         return removed
 
     def finish(self) -> None:
+        """Make the model fit to be saved. onnxruntime's optimizer trusts `value_info`, so none may be stale."""
         self._names.unshadow()
+        for value in (value for node in all_nodes(self.origins.model) for value in node.outputs):
+            if value.shape is not None and not value.is_graph_output():
+                dims = self.analysis.shape(value)
+                value.shape = None if dims is None else ir.Shape([d if isinstance(d, int) else None for d in dims])
 
     def refresh(self) -> None:
-        """Bring shapes up to date, from the edited nodes on for as far as they change."""
+        """Bring shapes up to date, starting at the edited nodes and going on for as long as they change."""
         waiting = sorted((self.origins[node].place, node) for node in self._stale)
         while waiting:
             _, node = heappop(waiting)

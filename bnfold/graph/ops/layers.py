@@ -14,18 +14,17 @@ from bnfold.algebra.precision import Precision
 from bnfold.algebra.window import Taps, Transposition, Window
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.editor import Editor
+from bnfold.graph.inference.weights import output_axis
 from bnfold.graph.nodes import attribute, op, operand, required
-from bnfold.graph.ops import quantized
-from bnfold.graph.ops.layouts import RECURRENT, output_axis
+from bnfold.graph.operators import Tag, has
+from bnfold.graph.ops import low_precision
 from bnfold.graph.ops.projections import data_index, is_projection, recurrent_bias
-
-LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 
 def read_layer(analysis: Analysis, node: ir.Node) -> Linear:
     weight = required(node, 1)
-    if quantizer := quantized.quantizer_of(node):
-        stored = quantized.dequantized(analysis, quantizer)
+    if quantizer := low_precision.quantizer_of(node):
+        stored = low_precision.dequantized(analysis, quantizer)
     elif analysis.is_constant(weight):
         stored = analysis.recipe(weight)
     elif data_index(analysis, node):
@@ -70,7 +69,9 @@ def _read_bias(analysis: Analysis, node: ir.Node, channels: int) -> Array:
     if (value := operand(node, 2)) is None:
         return np.zeros(channels)
     if (bias := analysis.constant(value)) is None:
-        kind = "quantized, and would have to be rounded again" if quantized.quantizer_of(node, 2) else "not constant"
+        kind = (
+            "quantized, and would have to be rounded again" if low_precision.quantizer_of(node, 2) else "not constant"
+        )
         raise Blocked(f"has a bias that is {kind}", Cause.VARIABLE)
     if bias.shape not in ((), (1,), (1, 1), (channels,), (1, channels)):
         raise Blocked("has a bias that is not one number for each channel")
@@ -112,7 +113,7 @@ def needs_add(analysis: Analysis, node: ir.Node, layer: Linear) -> bool:
     """A MatMul has no bias. On a matrix it can become a Gemm, and otherwise an Add must follow it."""
     if node.op_type != "MatMul" or not layer.bias.any():
         return False
-    is_plain = not data_index(analysis, node) and quantized.quantizer_of(node) is None
+    is_plain = not data_index(analysis, node) and low_precision.quantizer_of(node) is None
     return not is_plain or len(analysis.shape(required(node)) or ()) != 2
 
 
@@ -124,7 +125,7 @@ def write_layer(editor: Editor, node: ir.Node, old: Linear | None, new: Linear, 
         _write_weights(editor, node, new, precision)
     if old is not None and np.array_equal(new.bias, old.bias):
         return
-    if op(node) in RECURRENT:
+    if has(node, Tag.RECURRENT):
         editor.set_array(node, 3, recurrent_bias(editor.analysis, node, new), precision)
     elif new.bias.any() or operand(node, 2):
         node.op_type = "Gemm" if node.op_type == "MatMul" else node.op_type
@@ -146,7 +147,7 @@ def _write_window(editor: Editor, node: ir.Node, layer: Linear) -> None:
 
 def _write_weights(editor: Editor, node: ir.Node, layer: Linear, precision: Precision) -> None:
     node.attributes.pop("alpha", None)
-    if isinstance(layer.weights, quantized.Narrow):
+    if isinstance(layer.weights, low_precision.LowPrecision):
         return layer.weights.write(editor, node, layer, precision)
     axes = (1, 2) if output_axis(node) else (1, 1)
     groups, outputs, inputs, *kernel = layer.weights.shape

@@ -1,4 +1,4 @@
-"""Weights that can take a map, in nodes that are no ordinary layers: recurrent ones, and a MatMul's on the left."""
+"""Weights that can absorb a transform, outside ordinary layers: a recurrent node's, and a MatMul's on the left."""
 
 import numpy as np
 import onnx_ir as ir
@@ -10,9 +10,8 @@ from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.window import Taps, Window
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import op, operand, required
-from bnfold.graph.ops.layouts import RECURRENT
-from bnfold.graph.ops.quantized import quantizer_of
-from bnfold.graph.storage import is_narrow
+from bnfold.graph.operators import Tag, has
+from bnfold.graph.ops.low_precision import is_low_precision, quantizer_of
 
 
 def data_index(analysis: Analysis, node: ir.Node) -> int:
@@ -26,24 +25,24 @@ def weights_of(analysis: Analysis, node: ir.Node) -> ir.Value:
 
 
 def is_projection(analysis: Analysis, node: ir.Node) -> bool:
-    return op(node) in RECURRENT or bool(data_index(analysis, node))
+    return has(node, Tag.RECURRENT) or bool(data_index(analysis, node))
 
 
 def read_projection(analysis: Analysis, node: ir.Node) -> Linear:
-    """A recurrent node's is the part that applies to its input, for all gates and directions at once."""
+    """For a recurrent node, this is the part that applies to its input, for all gates and directions at once."""
     weight = weights_of(analysis, node)
     if not analysis.is_constant(weight):
         raise Blocked("has weights that are not constant", Cause.VARIABLE)
     stored, shape = analysis.recipe(weight), fixed(analysis.shape(weight)) or ()
-    if len(shape) != (3 if op(node) in RECURRENT else 2) or 0 in shape:
+    if len(shape) != (3 if has(node, Tag.RECURRENT) else 2) or 0 in shape:
         raise Blocked(f"has weights of shape {list(shape)}")
-    if op(node) in RECURRENT:
+    if has(node, Tag.RECURRENT):
         view, window = (1, shape[0] * shape[1], shape[2]), Window(())
         return Linear(Weights(lambda: stored().reshape(view), view), window, _biases(analysis, node)[:, 0].ravel())
     if len(analysis.shape(required(node, 1)) or ()) < 2:
         raise Blocked("has an input that may be a vector", Cause.DYNAMIC)
-    if is_narrow(analysis, weight):
-        raise Blocked("has weights of a narrow type on the left, which would make the file larger", Cause.LARGER)
+    if is_low_precision(analysis, weight):
+        raise Blocked("has low-precision weights on the left, which would make the file larger", Cause.LARGER)
     # It mixes rows, as a pointwise convolution along the last axis does.
     return Linear(Weights(lambda: stored()[None, ..., None], (1, *shape, 1)), Window((Taps(),)), np.zeros(shape[0]))
 

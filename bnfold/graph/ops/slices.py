@@ -16,7 +16,7 @@ _FAR = 2**31 - 1  # exporters write this or more for "to the end"
 
 
 class Cut(NamedTuple):
-    """What a Slice takes along one axis. Each number may be an open size."""
+    """What a Slice takes along one axis. Each number may be a dynamic dimension."""
 
     start: Dim
     end: Dim

@@ -29,7 +29,7 @@ def convert_opset(model: ir.Model, analysis: Analysis, opset: int) -> None:
         reason = root_cause(error).rpartition("failed: ")[2]
         raise BadInput(f"onnx cannot convert the model from opset {analysis.opset} to {opset}: {reason}") from None
     graph = ir.serde.deserialize_graph(proto.graph)
-    _copy_notes(model.graph, graph)
+    _copy_metadata(model.graph, graph)
     stored = [value for value in graph.inputs if value.name in weights]
     graph.inputs[:] = [value for value in graph.inputs if value.name not in weights]
     for value in stored:
@@ -52,8 +52,8 @@ def _pose_as_inputs(graph: ir.Graph) -> dict[str | None, ir.TensorProtocol]:
     return weights
 
 
-def _copy_notes(old: ir.Graph, new: ir.Graph) -> None:
-    """The converter drops metadata, and notes shapes of its own, even for the outputs."""
+def _copy_metadata(old: ir.Graph, new: ir.Graph) -> None:
+    """The converter drops metadata, and writes value_info of its own, even for the outputs."""
     new.metadata_props.update(old.metadata_props)
     values = ir.convenience.create_value_mapping(old)
     for name, value in ir.convenience.create_value_mapping(new).items():

@@ -14,10 +14,10 @@ from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.names import Names
 from bnfold.graph.interface import fed_inputs
-from bnfold.graph.nodes import BATCHNORM, op, readers
+from bnfold.graph.nodes import readers
+from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import PRECISION_OF
 
-_CHANNELS_FIRST = frozenset({"Conv", "ConvTranspose", BATCHNORM, "InstanceNormalization"})
 _COLORS = 3
 _LABELS = {"Sub": "input_mean", "Div": "input_std", "Gather": "reverse_channels"}
 
@@ -81,7 +81,7 @@ def _channel_axis(analysis: Analysis, value: ir.Value, count: int) -> int:
     """Channels come first or last, with or without a batch before them."""
     shape = analysis.shape(value) or ()
     axes = {1, len(shape) - 1} if len(shape) > 1 else set(range(len(shape)))
-    if len(shape) > 1 and any(op(node) in _CHANNELS_FIRST for node in readers(value)):
+    if len(shape) > 1 and any(has(node, Tag.CHANNELS_FIRST) for node in readers(value)):
         axes = {1}
     elif len(shape) == 3 and count in (1, _COLORS) and _COLORS not in shape[1:]:
         axes.add(0)

@@ -10,9 +10,10 @@ from bnfold.algebra.affine import IDENTITY, Affine
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.combine import chained, identity
 from bnfold.algebra.linear import Linear
-from bnfold.graph.nodes import SUMS, attribute, has_other_results, op, required, sole_reader
-from bnfold.graph.ops.layers import LAYERS, read_pool
-from bnfold.graph.ops.quantized import Narrow
+from bnfold.graph.nodes import attribute, has_other_results, op, required, sole_reader
+from bnfold.graph.operators import Tag, has
+from bnfold.graph.ops.layers import read_pool
+from bnfold.graph.ops.low_precision import LowPrecision
 from bnfold.graph.view import ModelView
 
 _LAYERS_IN_A_BRANCH = 3
@@ -39,7 +40,7 @@ def is_root(model: ModelView, node: ir.Node) -> bool:
 
 
 def _is_sum(model: ModelView, node: ir.Node | None) -> bool:
-    if node is None or op(node) not in SUMS or not model.is_editable(node):
+    if node is None or not has(node, Tag.SUM) or not model.is_editable(node):
         return False
     return all(node.inputs) and (op(node) == "Sum" or not any(map(model.analysis.is_constant, node.inputs)))
 
@@ -76,11 +77,15 @@ def follow(model: ModelView, branch: Branch, most_layers: int = _LAYERS_IN_A_BRA
 
 def _linear_step(model: ModelView, node: ir.Node) -> tuple[Affine | Linear, int]:
     model.check_editable(node)
-    if op(node) in LAYERS and not attribute(node, "transA") and not isinstance(model.layer(node).weights, Narrow):
+    if (
+        has(node, Tag.LAYER)
+        and not attribute(node, "transA")
+        and not isinstance(model.layer(node).weights, LowPrecision)
+    ):
         return model.layer(node), 0
     if op(node) == "AveragePool":
         return read_pool(model.analysis, node), 0
-    if step := model.map_of(node):
+    if step := model.affine_of(node):
         return step
     raise Blocked("is not linear")
 

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Affine
 from bnfold.graph.nodes import attribute, op, operand, required, sole_reader
-from bnfold.graph.ops.maps import ARITHMETIC, MapNode
+from bnfold.graph.operators import Tag, has
+from bnfold.graph.ops.affine import AffineNode
 from bnfold.rewrite.edit import Edit, New
-from bnfold.rewrite.passes.tidy.base import Tidying
+from bnfold.rewrite.passes.base import Tidying
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)  # those that runtimes have these operators for
 _HARDSWISH_OPSET = 14
@@ -27,16 +28,16 @@ class Gate(NamedTuple):
 
 
 class FuseHardGates(Tidying):
-    """HardSigmoid and HardSwish, however their constants are arranged around the clipping."""
+    """`x * Clip(x + 3, 0, 6) / 6` becomes HardSwish and its gate alone HardSigmoid, however the constants stand."""
 
-    name = "fusing the activation around"
+    name = "hardswish"
     op_types = frozenset({"Clip", "HardSigmoid", "Min"})
 
     def plan(self, node: ir.Node) -> Edit | None:
         if self.analysis.info(node.outputs[0]).dtype not in _TYPES or not (gate := self._read(node)):
             return None
-        gate = self._levelled(gate)
-        while not (swish := self._swish(gate)) and (wider := self._widened(gate)):
+        gate = self._with_next_factor(gate)
+        while not (swish := self._swish(gate)) and (wider := self._with_previous_node(gate)):
             gate = wider
         if swish and self.analysis.opset >= _HARDSWISH_OPSET:
             new, height = New("HardSwish", [swish.x]), self.model.precision(gate.result).rounded(np.array(swish.height))
@@ -68,23 +69,23 @@ class FuseHardGates(Tidying):
         shape, rank = self.analysis.shape(value) or (), len(self.analysis.shape(required(node)) or ())
         return float(self.analysis.recipe(value)().item()) if set(shape) <= {1} and len(shape) <= rank else None
 
-    def _uniform(self, node: ir.Node | None) -> MapNode | None:
-        """The map of arithmetic with one number."""
-        found = self.model.map_of(node) if node is not None and op(node) in ARITHMETIC else None
-        return found if found and not found.map.sizes else None
+    def _uniform(self, node: ir.Node | None) -> AffineNode | None:
+        """The transform of arithmetic with one number."""
+        found = self.model.affine_of(node) if node is not None and has(node, Tag.ARITHMETIC) else None
+        return found if found and not found.transform.sizes else None
 
-    def _widened(self, gate: Gate) -> Gate | None:
+    def _with_previous_node(self, gate: Gate) -> Gate | None:
         """The gate with the arithmetic before it taken in."""
         if not sole_reader(gate.x) or (node := gate.x.producer()) is None or not (found := self._uniform(node)):
             return None
-        return gate._replace(x=required(node, found.operand), slope=found.map.then(gate.slope))
+        return gate._replace(x=required(node, found.operand), slope=found.transform.then(gate.slope))
 
-    def _levelled(self, gate: Gate) -> Gate:
+    def _with_next_factor(self, gate: Gate) -> Gate:
         """The gate with the factor after it taken in, unless its height is 1 already."""
         found = None if self._is(gate.height, 1, gate) else self._uniform(node := sole_reader(gate.result))
-        if not found or node is None or found.map.shifts:
+        if not found or node is None or found.transform.shifts:
             return gate
-        return gate._replace(height=gate.height * float(found.map.scale), result=node.outputs[0])
+        return gate._replace(height=gate.height * float(found.transform.scale), result=node.outputs[0])
 
     def _swish(self, gate: Gate) -> Gate | None:
         """If the gate is HardSwish's and multiplies its own input, the same with that product as its result."""
@@ -93,9 +94,16 @@ class FuseHardGates(Tidying):
         if not is_standard or product is None or op(product) != "Mul" or not self.model.is_editable(product):
             return None
         other, height = required(product, int(product.inputs[0] is gate.result)), gate.height
-        if other is not gate.x and (found := self._uniform(node := other.producer())) and node and not found.map.shifts:
-            other, height = required(node, found.operand), height * float(found.map.scale)
-        return self._levelled(gate._replace(height=height, result=product.outputs[0])) if other is gate.x else None
+        if (
+            other is not gate.x
+            and (found := self._uniform(node := other.producer()))
+            and node
+            and not found.transform.shifts
+        ):
+            other, height = required(node, found.operand), height * float(found.transform.scale)
+        return (
+            self._with_next_factor(gate._replace(height=height, result=product.outputs[0])) if other is gate.x else None
+        )
 
     def _is(self, number: float, wanted: float, gate: Gate) -> bool:
         """As near as the tensor's type can write it, give or take a last digit."""
@@ -105,7 +113,7 @@ class FuseHardGates(Tidying):
 class LeakUniformly(Tidying):
     """A PRelu with one slope for all is a LeakyRelu."""
 
-    name = "simplifying"
+    name = "leaky-relu"
     op_types = frozenset({"PRelu"})
 
     def plan(self, node: ir.Node) -> Edit | None:

@@ -6,21 +6,21 @@ import onnx_ir as ir
 
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import required, subgraphs, walk
-from bnfold.graph.ops.layouts import RECURRENT
+from bnfold.graph.operators import Tag, tagged
 from bnfold.rewrite.edit import Edit
-from bnfold.rewrite.passes.tidy.base import Tidying
+from bnfold.rewrite.passes.base import Context, Tidying
 
 _RECURRENT_RANK = 3
 _MOST_TRIALS = 4  # in one sweep, as each analyses the whole model again
 
 
 class TakeBranch(Tidying):
-    name = "taking the only branch of"
+    name = "constant-ifs"
     op_types = frozenset({"If"})
 
     @cached_property
     def _never_run(self) -> set[ir.Node]:
-        """These go with their branch. No sample could check a rewrite of them."""
+        """The nodes in branches that are about to go. No sample could check a rewrite there."""
         choices = self.model.origins.present(self.op_types)
         taken = {node: body for node in choices if (body := self.analysis.branch_taken(node)) is not None}
         return {each for node in taken for body in subgraphs(node) if body is not taken[node] for each in walk(body)}
@@ -32,18 +32,25 @@ class TakeBranch(Tidying):
 
 
 class DropFailingBranch(Tidying):
-    """PyTorch's `squeeze` of an open size is an If between two ranks. An LSTM further on may fail on one of them."""
+    """PyTorch exports `squeeze` on a dynamic dimension as an If between two ranks, and an LSTM takes only one."""
 
-    name = "taking the only working branch of"
+    name = "failing-branches"
     op_types = frozenset({"If"})
-    _trials = 0
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._undecided: set[ir.Node] = set()  # tried, with no single branch working
+
+    @cached_property
+    def _trials(self) -> int:
+        return 0
 
     @cached_property
     def _layers(self) -> list[ir.Node]:
-        return self.model.origins.present(RECURRENT)
+        return self.model.origins.present(tagged(Tag.RECURRENT))
 
     def plan(self, node: ir.Node) -> Edit | None:
-        if node in self.model.undecided or self._trials == _MOST_TRIALS:
+        if node in self._undecided or self._trials == _MOST_TRIALS:
             return None
         if self.holds_kept(node) or not self._picks_a_rank(node):
             return None
@@ -54,7 +61,7 @@ class DropFailingBranch(Tidying):
         working = [body for body in subgraphs(node) if not self._fails(node, body, in_doubt)]
         if len(working) == 1:
             return _inlining(node, working[0])
-        self.model.undecided.add(node)
+        self._undecided.add(node)
         return None
 
     def _picks_a_rank(self, node: ir.Node) -> bool:

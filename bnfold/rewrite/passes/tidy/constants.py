@@ -1,4 +1,4 @@
-"""Stores what a graph computes from constants, as far as that leaves the file no larger, unless it may grow."""
+"""Constant folding, as far as it leaves the file no larger, or all of it with --expand-weights."""
 
 import math
 from functools import cached_property
@@ -7,22 +7,25 @@ import onnx_ir as ir
 
 from bnfold.algebra.dims import fixed
 from bnfold.graph.nodes import op
-from bnfold.graph.stored import every_graph, stored_tensors
+from bnfold.graph.operators import Tag, has
+from bnfold.graph.storage import every_graph, stored_tensors
 from bnfold.rewrite.edit import Edit
-from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
+from bnfold.rewrite.passes.base import AnyType, Tidying
 
 _NODE_BYTES = 64  # about what a node takes in a file
 _MOST_REPEATED_BYTES = 1024  # enough for a bias of zeros
-_REPEATING = frozenset("ConstantOfShape Expand EyeLike OneHot Pad Range Resize Tile".split())
-_INFLATING = _REPEATING | {"Cast", "CastLike"}
 
 
 class FoldConstants(Tidying):
     """An edit replaces the last node of a computation, and so removes all of it."""
 
-    name = "computing"
+    name = "constants"
     op_types = AnyType()
-    _spent = 0.0  # bytes by which this sweep has let the file grow
+
+    @cached_property
+    def _spent(self) -> float:
+        """The bytes by which this sweep has let the file grow."""
+        return 0.0
 
     def plan(self, node: ir.Node) -> Edit | None:
         if not (results := self._results.get(node)):
@@ -39,32 +42,34 @@ class FoldConstants(Tidying):
         return ir.LazyTensor(lambda: ir.Tensor(read()), dtype, ir.Shape(fixed(shape) or ()))
 
     @cached_property
-    def _packed(self) -> dict[ir.Node, float]:
+    def _allowances(self) -> dict[ir.Node, float]:
         """The nodes that could go, in order, each with the most bytes that its results may take.
 
-        There is a limit behind an operator that widens or repeats numbers: the bytes that they are made from.
+        After an operator that widens or repeats numbers, that is as many bytes as they are made from.
         """
-        packed: dict[ir.Node, float] = {}
+        allowed: dict[ir.Node, float] = {}
         is_constant = self.analysis.is_constant
         for node in (n for n in self.model.origins.present(self.op_types) if any(map(is_constant, n.outputs))):
             inputs = {value for value in node.inputs if value and is_constant(value)}
             computed = {value: p for value in inputs if (p := value.producer()) and op(p) != "Constant"}
             names_output = op(node) == "Identity" and node.outputs[0].is_graph_output()
             stays = names_output or any(map(self.must_stay_computed, node.outputs))
-            if self.model.is_editable(node) and all(p in packed for p in computed.values()) and not stays:
-                sizes = {v: min(self._bytes(v), packed[computed[v]] if v in computed else math.inf) for v in inputs}
-                is_inflated = op(node) in _INFLATING or any(size < self._bytes(v) for v, size in sizes.items())
-                allowance = _MOST_REPEATED_BYTES if op(node) in _REPEATING else _NODE_BYTES
-                packed[node] = max(sum(sizes.values()), allowance) if is_inflated else math.inf
-        return packed
+            if self.model.is_editable(node) and all(p in allowed for p in computed.values()) and not stays:
+                sizes = {v: min(self._bytes(v), allowed[computed[v]] if v in computed else math.inf) for v in inputs}
+                is_inflated = has(node, Tag.REPEATS, Tag.CAST) or any(
+                    size < self._bytes(v) for v, size in sizes.items()
+                )
+                allowance = _MOST_REPEATED_BYTES if has(node, Tag.REPEATS) else _NODE_BYTES
+                allowed[node] = max(sum(sizes.values()), allowance) if is_inflated else math.inf
+        return allowed
 
     @cached_property
     def _results(self) -> dict[ir.Node, list[ir.Value]]:
         """The nodes that are to go, each with the results that have to be stored."""
         results: dict[ir.Node, list[ir.Value]] = {}
-        for node, packed in reversed(self._packed.items()):
+        for node, allowed in reversed(self._allowances.items()):
             needed = [value for value in node.outputs if self._outlasts(value, results)]
-            if self.options.expand_weights or sum(map(self._bytes, needed)) <= packed:
+            if self.options.expand_weights or sum(map(self._bytes, needed)) <= allowed:
                 results[node] = needed
         return results
 
@@ -80,7 +85,7 @@ class FoldConstants(Tidying):
         return {}
 
     def _fits(self, start: ir.Value) -> bool:
-        """Large tensors that are computed from the same weights are judged together, as those go only if all do."""
+        """Tensors that are computed from the same weights are judged together, as the weights go only if all do."""
         if self._is_large(start) and start not in self._verdicts:
             group, seen, growth = [start], {start}, 0.0
             for value in group:
@@ -112,7 +117,7 @@ class FoldConstants(Tidying):
 class ScalarBounds(Tidying):
     """A Range may be given a vector of one while that is computed, but a stored one must be a scalar."""
 
-    name = "fixing the bounds of"
+    name = "range-bounds"
     op_types = frozenset({"Range"})
 
     def plan(self, node: ir.Node) -> Edit | None:

@@ -7,32 +7,18 @@ import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.dims import Dim
-from bnfold.graph.nodes import attribute, op, operand, required, sole_reader
-from bnfold.graph.ops.slices import Cut, cuts
+from bnfold.graph.nodes import attribute, op, required, sole_reader
+from bnfold.graph.ops.settings import cuts_of
+from bnfold.graph.ops.slices import Cut
 from bnfold.rewrite.edit import Edit, New
-from bnfold.rewrite.passes.tidy.base import Tidying
-
-_MOST_PARTS = 4  # more would take longer to copy than one run does
-
-
-class _OnSlices(Tidying):
-    op_types = frozenset({"Slice"})
-
-    def cuts_of(self, node: ir.Node) -> dict[int, Cut]:
-        self.model.check_editable(node)
-        rank = len(self.analysis.shape(required(node)) or ())
-        if not rank or not all(self.analysis.is_constant(value) for value in node.inputs[1:] if value):
-            raise Blocked("has settings that are computed at run time")
-        found = cuts(node, [self.analysis.constant(operand(node, index)) for index in range(1, 5)])
-        if not found:
-            raise Blocked("names no axis")
-        return {axis % rank: cut for axis, cut in found.items()}
+from bnfold.rewrite.passes.base import Tidying
+from bnfold.rewrite.policy.runtimes import MOST_COPIED_PARTS
 
 
 def _rising(cut: Cut, length: Dim) -> range:
     """The positions that a cut takes."""
     if not isinstance(length, int) or not isinstance(cut.step, int) or cut.step < 1:
-        raise Blocked("goes backward, or along an axis of open size")
+        raise Blocked("goes backward, or along an axis of dynamic size")
     return cut.of(range(length))
 
 
@@ -48,44 +34,49 @@ def _recut(edit: Edit, node: ir.Node, source: ir.Value, new: dict[int, Cut]) -> 
     return edit
 
 
-class JoinSlices(_OnSlices):
+class JoinSlices(Tidying):
     """A Slice goes into its readers, if they are all Slices."""
 
-    name = "joining"
+    name = "slices"
+    op_types = frozenset({"Slice"})
 
     def plan(self, node: ir.Node) -> Edit | None:
         result = node.outputs[0]
         if result.is_graph_output() or not result.uses() or any(op(n) != "Slice" or i for n, i in result.uses()):
             return None
-        edit, own, shape = Edit(), self.cuts_of(node), self.analysis.shape(required(node)) or ()
+        edit, own, shape = Edit(), cuts_of(self.analysis, node), self.analysis.shape(required(node)) or ()
         for reader in result.consumers():
-            joined = own | (theirs := self.cuts_of(reader))
+            self.model.check_editable(reader)
+            joined = own | (theirs := cuts_of(self.analysis, reader))
             for axis in own.keys() & theirs.keys():
                 first = _rising(own[axis], shape[axis])
                 second = _rising(theirs[axis], len(first))
                 if not (taken := first[second.start : second.stop : second.step]):
                     return None
                 joined[axis] = Cut(taken[0], taken[-1] + 1, taken.step if taken[1:] else 1)
+            if not joined:
+                return None
             _recut(edit, reader, required(node), joined)
         return edit
 
 
-class SliceParts(_OnSlices):
+class SliceParts(Tidying):
     """A Slice of a Concat reads the parts themselves, if it stays within one, or takes a few whole ones."""
 
-    name = "taking the parts for"
+    name = "sliced-concats"
+    op_types = frozenset({"Slice"})
 
     def plan(self, node: ir.Node) -> Edit | None:
         if not self.earlier(source := required(node), "Concat"):
             return None
-        own, rank = self.cuts_of(node), len(self.analysis.shape(source) or ())
+        own, rank = cuts_of(self.analysis, node), len(self.analysis.shape(source) or ())
         # Nested Concats are passed at once, as each level would take another sweep over the graph.
         while (concat := self.earlier(source, "Concat")) and (bounds := self.analysis.concat_bounds(concat)):
             axis = attribute(concat, "axis") % rank
             if axis not in own or not (run := _rising(own[axis], bounds[-1])):
                 break
             first, last = (bisect_right(bounds, position) - 1 for position in (run[0], run[-1]))
-            if len(own) == 1 and run == range(bounds[first], bounds[last + 1]) and last - first < _MOST_PARTS:
+            if len(own) == 1 and run == range(bounds[first], bounds[last + 1]) and last - first < MOST_COPIED_PARTS:
                 parts = [required(concat, index) for index in range(first, last + 1)]
                 whole = New("Concat", parts, {"axis": axis}, like=node) if parts[1:] else parts[0]
                 return Edit(replacements={node.outputs[0]: whole})
@@ -97,7 +88,7 @@ class SliceParts(_OnSlices):
 
 
 class JoinConcats(Tidying):
-    name = "flattening"
+    name = "concats"
     op_types = frozenset({"Concat"})
 
     def plan(self, node: ir.Node) -> Edit | None:
@@ -114,13 +105,8 @@ class JoinConcats(Tidying):
     def _is_inner(self, value: ir.Value | None) -> bool:
         """Whether a Concat gives a tensor only to another one along the same axis."""
         inner = self.earlier(value, "Concat")
-        if not (
-            value
-            and inner
-            and (outer := sole_reader(value))
-            and op(outer) == "Concat"
-            and self.model.is_editable(outer)
-        ):
+        outer = sole_reader(value) if value and inner else None
+        if not (value and inner and outer) or op(outer) != "Concat" or not self.model.is_editable(outer):
             return False
         apart = abs(attribute(inner, "axis") - attribute(outer, "axis"))
         return apart in (0, len(self.analysis.shape(value) or ())) and not self.analysis.is_constant(value)

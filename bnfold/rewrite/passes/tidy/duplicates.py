@@ -9,22 +9,24 @@ import onnx_ir as ir
 
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import is_needed, op, subgraphs
-from bnfold.graph.operators import RANDOM, Operator
-from bnfold.graph.stored import every_graph, first_bytes, read_tensor, stored_tensors
+from bnfold.graph.operators import Tag, has
+from bnfold.graph.signature import Signature
+from bnfold.graph.storage import every_graph, first_bytes, read_tensor, stored_tensors
 from bnfold.rewrite.edit import Edit, Operand
-from bnfold.rewrite.passes.tidy.base import AnyType, Tidying
+from bnfold.rewrite.passes.base import AnyType, Tidying
 
 _SAMPLE = 64  # elements, which tell nearly all weights apart
-_APART = RANDOM | {"Identity"}  # an Identity that is left gives an output its name
-_COMMUTING = frozenset({"Add", "And", "Equal", "Mul", "Or"})
 
 
 class ShareWeights(Tidying):
     """The numbers stay bit for bit the same, so one edit, at the first node, serves the whole model."""
 
-    name = "sharing the weights from"
+    name = "duplicate-weights"
     op_types = AnyType()
-    _is_done = False
+
+    @cached_property
+    def _is_done(self) -> bool:
+        return False
 
     def plan(self, node: ir.Node) -> Edit | None:
         if self._is_done or node.graph is not self.model.origins.model.graph:
@@ -47,7 +49,7 @@ class ShareWeights(Tidying):
 
 
 def _equal_groups(analysis: Analysis, tensors: dict[ir.Value, ir.TensorProtocol]) -> Iterable[list[ir.Value]]:
-    """Each test is dearer than the one before, and is made only where that left a doubt."""
+    """Compares types and shapes, then the first numbers, and only then all of them."""
     groups: Iterable[list[ir.Value]] = [list(tensors)]
     for test in (
         analysis.info,
@@ -62,8 +64,8 @@ def _equal_groups(analysis: Analysis, tensors: dict[ir.Value, ir.TensorProtocol]
     return groups
 
 
-class ComputeOnce(Tidying):
-    name = "sharing"
+class EliminateCommonSubexpressions(Tidying):
+    name = "common-subexpressions"
     op_types = AnyType()
 
     @cached_property
@@ -71,10 +73,11 @@ class ComputeOnce(Tidying):
         return {}
 
     def plan(self, node: ir.Node) -> Edit | None:
-        if op(node) in _APART or subgraphs(node):
+        # An Identity that is still there gives an output its name, and such a Dropout is in training mode.
+        if has(node, Tag.RANDOM) or op(node) in ("Identity", "Dropout") or subgraphs(node):
             return None
-        operands = frozenset(node.inputs) if op(node) in _COMMUTING else tuple(node.inputs)
-        first = self._seen.setdefault((node.graph, Operator.of(node), operands), node)
+        operands = frozenset(node.inputs) if has(node, Tag.COMMUTATIVE) else tuple(node.inputs)
+        first = self._seen.setdefault((node.graph, Signature.of(node), operands), node)
         if first is node or first.graph is None:
             return None
         pairs = zip(node.outputs, first.outputs, strict=True)

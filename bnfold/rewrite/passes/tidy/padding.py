@@ -8,13 +8,13 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.window import Window
 from bnfold.graph.nodes import op, required
 from bnfold.graph.ops.layers import read_pool
-from bnfold.graph.ops.pad import padding_of
+from bnfold.graph.ops.settings import padding_of
 from bnfold.rewrite.edit import Edit
-from bnfold.rewrite.passes.tidy.base import Tidying
+from bnfold.rewrite.passes.base import Tidying
 
 
 class AbsorbPadding(Tidying):
-    name = "absorbing"
+    name = "pads"
     op_types = frozenset({"Pad"})
 
     def plan(self, node: ir.Node) -> Edit | None:

@@ -1,4 +1,4 @@
-"""`x[:, :, 2:6] = y`, which exporters write as a ScatterND with a table of every position."""
+"""`x[:, :, 2:6] = y`, which exporters write as a ScatterND with a table of every position, becomes a Concat."""
 
 import math
 
@@ -9,16 +9,12 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import fixed
 from bnfold.graph.nodes import attribute, required
 from bnfold.rewrite.edit import Edit, New, Operand
-from bnfold.rewrite.passes.tidy.base import Tidying
-
-# Slices and a Concat are faster only within these limits, as measured in onnxruntime and OpenVINO.
-_FEWEST_WRITES = 256  # as each node takes time to start
-_MOST_NUMBERS_PER_WRITE = 16  # in the whole tensor, which is now copied twice
-_SHORTEST_RUN = 16  # numbers that are copied at once
+from bnfold.rewrite.passes.base import Tidying
+from bnfold.rewrite.policy import runtimes
 
 
 class ConcatenateScatter(Tidying):
-    name = "replacing"
+    name = "scatters"
     op_types = frozenset({"ScatterND"})
 
     def plan(self, node: ir.Node) -> Edit | None:
@@ -27,15 +23,14 @@ class ConcatenateScatter(Tidying):
         is_plain = attribute(node, "reduction", "none") == "none" and not self.analysis.is_constant(node.outputs[0])
         if not (is_plain and shape and table and self.analysis.is_constant(indices)):
             return None
-        writes = math.prod(table[:-1])
-        if writes < _FEWEST_WRITES or math.prod(shape) > writes * _MOST_NUMBERS_PER_WRITE:
+        if not runtimes.is_large_scatter(math.prod(table[:-1]), math.prod(shape)):
             return None
         if not (slab := _slab(self.analysis.recipe(indices)(), shape)):
             return None
         axis, start, end = slab
         if end - start == shape[axis]:
             return self.bypass(node, updates)
-        if (end - start) * math.prod(shape[axis + 1 :]) < _SHORTEST_RUN:
+        if not runtimes.copies_quickly((end - start) * math.prod(shape[axis + 1 :])):
             return None
 
         def kept(first: int, stop: int) -> list[Operand]:

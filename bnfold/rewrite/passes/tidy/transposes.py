@@ -1,29 +1,33 @@
-"""Transposes around operators that work in any layout, as Keras leaves them around each activation."""
+"""Fewer Transposes, or faster ones.
+
+Transpose ─> Relu ─> Transpose back        becomes        Relu
+Transpose ─> Gather of q, k and v          becomes        Gather of q, k and v ─> a Transpose for each
+"""
 
 from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.graph.nodes import attribute, op, required
+from bnfold.graph.nodes import attribute, op, required, sole_reader
+from bnfold.graph.operators import Tag, has
+from bnfold.graph.ops.settings import order_of
 from bnfold.rewrite.edit import Edit, New, Operand
-from bnfold.rewrite.passes.tidy.base import Tidying
-from bnfold.rewrite.passes.tidy.layout import order_of
+from bnfold.rewrite.passes.base import Tidying
+from bnfold.rewrite.policy.runtimes import MOST_COPIED_PARTS, transposes_quickly
 
 Region = dict[ir.Node, None]
 
-_ELEMENTWISE = frozenset(
-    """Abs Add And Cast Ceil Celu Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish
-    Identity LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu
-    Sigmoid Sign Sin Softplus Softsign Sqrt Sub Sum Swish Tanh ThresholdedRelu Where""".split()
-)
 _ALONG_AN_AXIS = {"Concat": 1, "LogSoftmax": 13, "Softmax": 13}  # from this opset on
 
 
-class CancelAcross(Tidying):
-    """Runs a whole region of such operators in the layout from before a Transpose, if fewer Transposes are left."""
+Picks = dict[ir.Value, tuple[int, int]]  # tensors that each hold one index of an axis: the axis, and the index
 
-    name = "cancelling, across its readers,"
+
+class CancelAcross(Tidying):
+    """Runs a region of elementwise operators in the layout from before a Transpose, if fewer Transposes are left."""
+
+    name = "transposes"
     op_types = frozenset({"Transpose"})
 
     @cached_property
@@ -44,9 +48,9 @@ class CancelAcross(Tidying):
             twin = New(member.op_type, [value and twins[value] for value in member.inputs], settings, like=member)
             twins[member.outputs[0]] = twin
             for value, perm in self._leaving(member.outputs[0], order, region).items():
-                is_idle = perm == sorted(perm)
-                replacements[value] = twin if is_idle else New("Transpose", [twin], {"perm": perm})
-                saved += (value is not member.outputs[0]) - (not is_idle)
+                is_no_op = perm == sorted(perm)
+                replacements[value] = twin if is_no_op else New("Transpose", [twin], {"perm": perm})
+                saved += (value is not member.outputs[0]) - (not is_no_op)
         # A new node must not read what is being replaced, and it goes before the first place that needs it.
         entering = {value for value in twins if value.producer() not in region}
         if saved <= 0 or any(value in replacements or twins[value] in replacements for value in entering):
@@ -67,7 +71,7 @@ class CancelAcross(Tidying):
         return dict.fromkeys(sorted(region, key=self.model.origins.__getitem__))
 
     def _is_free(self, node: ir.Node, order: list[int]) -> bool:
-        is_kind = op(node) in _ELEMENTWISE or self.analysis.opset >= _ALONG_AN_AXIS.get(op(node), np.inf)
+        is_kind = has(node, Tag.ELEMENTWISE) or self.analysis.opset >= _ALONG_AN_AXIS.get(op(node), np.inf)
         if not is_kind or not self.model.is_editable(node) or self.analysis.is_constant(node.outputs[0]):
             return False
         return all(len(self.analysis.shape(value) or ()) == len(order) for value in self._variables(node))
@@ -80,7 +84,7 @@ class CancelAcross(Tidying):
         shape, back = self.analysis.shape(value) or (), {"perm": np.argsort(order).tolist()}
         if self.analysis.is_constant(value) and set(shape) <= {1}:
             return value, 0
-        if self.analysis.is_constant(value):  # left to be computed, so that one in a narrow type stays so
+        if self.analysis.is_constant(value):  # left to be computed, so that one in low precision stays so
             padded = New("Reshape", [value, np.array([1] * (len(order) - len(shape)) + [*shape], np.int64)])
             return New("Transpose", [padded], back), 0
         if (earlier := self.earlier(value, "Transpose")) and order_of(earlier, len(order)) == order:
@@ -96,3 +100,48 @@ class CancelAcross(Tidying):
             else:
                 needed[result] = order
         return needed
+
+
+class UnbindFirst(Tidying):
+    """For `q, k, v = qkv.permute(2, 0, 3, 4, 1)`: each part needs only a simple Transpose, which runs faster."""
+
+    name = "unbind"
+    op_types = frozenset({"Transpose"})
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        result = node.outputs[0]
+        order = order_of(node, len(self.analysis.shape(result) or ()))
+        if not order or order[-1] == len(order) - 1 or transposes_quickly(order) or result.is_graph_output():
+            return None
+        found = [self._picks(reader, len(order)) if index == 0 else {} for reader, index in result.uses()]
+        picks = {value: pick for each in found for value, pick in each.items()}
+        axes = {order[axis] for axis, _ in picks.values()}
+        if not all(found) or len(axes) != 1 or len(picks) > MOST_COPIED_PARTS or self.analysis.is_constant(result):
+            return None
+        (axis,) = axes
+        rest = [each - (each > axis) for each in order if each != axis]
+        if axis == len(order) - 1 or not transposes_quickly(rest):
+            return None
+
+        def part(index: int) -> Operand:
+            picked = New("Gather", [required(node), np.array(index, np.int64)], {"axis": axis})
+            return New("Transpose", [picked], {"perm": rest})
+
+        return Edit(replacements={value: part(index) for value, (_, index) in picks.items()})
+
+    def _picks(self, node: ir.Node, rank: int) -> Picks:
+        """Empty unless a node gives nothing else: a Gather of one index, or a Split whose parts are all squeezed."""
+        if op(node) not in ("Gather", "Split") or not self.model.is_editable(node):
+            return {}
+        axis = attribute(node, "axis", 0) % rank
+        if op(node) == "Gather":
+            indices = self.analysis.constant(node.inputs[1])
+            return {} if indices is None or indices.ndim else {node.outputs[0]: (axis, int(indices))}
+        shape, picks = self.analysis.shape(required(node)) or (), Picks()
+        for index, part in enumerate(node.outputs):
+            if (reader := sole_reader(part)) is None or op(reader) != "Squeeze" or not self.model.is_editable(reader):
+                return {}
+            if self.analysis.shape(reader.outputs[0]) != shape[:axis] + shape[axis + 1 :]:
+                return {}
+            picks[reader.outputs[0]] = axis, index
+        return picks if all((self.analysis.shape(part) or shape)[axis] == 1 for part in node.outputs) else {}

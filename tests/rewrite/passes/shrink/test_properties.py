@@ -12,10 +12,8 @@ import bnfold
 
 @pytest.fixture(autouse=True)
 def small_graphs_count(monkeypatch):
-    for name in ("algebra.widths.BLOCK", "rewrite.passes.shrink.channels.BLOCK"):
-        monkeypatch.setattr(f"bnfold.{name}", 2)
-    for name in ("_LEAST_SAVING", "_STORING"):
-        monkeypatch.setattr(f"bnfold.rewrite.passes.shrink.constant_filters.{name}", 0)
+    for name, value in {"CHANNEL_BLOCK": 2, "_NODE_COST": 0, "_STORE_COST": 0}.items():
+        monkeypatch.setattr(f"bnfold.rewrite.policy.runtimes.{name}", value)
 
 
 @pytest.mark.parametrize("seeds", [range(120), range(120, 240)], ids=str)

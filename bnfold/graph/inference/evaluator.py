@@ -1,0 +1,78 @@
+"""Runs one operator on arrays. onnxruntime does it, so that a constant is what the original would have computed."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array
+from bnfold.errors import root_cause
+from bnfold.graph.signature import Signature
+
+Kernel = Callable[[Sequence[Array | None]], list[Array]]
+Types = tuple[ir.DataType | None, ...]
+
+_OLDEST_OPSET = 7  # that onnxruntime loads without a warning
+_SILENT = 4  # every failure arrives as an exception too
+
+
+class CannotEvaluate(Exception):
+    """The operator refuses these inputs."""
+
+
+def can_return(dtype: ir.DataType) -> bool:
+    """onnxruntime hands back only the types that numpy has by itself."""
+    return dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING) and dtype.numpy().isbuiltin == 1
+
+
+@lru_cache(256)
+def find_kernel(opset: int, operator: Signature, types: Types) -> Kernel | None:
+    """A function from inputs of any shape to the outputs that are asked for, if onnxruntime has one."""
+    import onnxruntime as ort  # not at the top, since many models compute no constants
+
+    if opset < _OLDEST_OPSET or any(dtype == ir.DataType.STRING or dtype.bitwidth < 8 for dtype in types if dtype):
+        return None
+    node, helper = operator.proto(types), onnx.helper
+    inputs = [
+        helper.make_tensor_value_info(n, dtype, None) for n, dtype in zip(node.input, types, strict=True) if dtype
+    ]
+    graph = helper.make_graph([node], "constant", inputs, [onnx.ValueInfoProto(name=n) for n in node.output if n])
+    # The model's own opset may be newer than onnxruntime, while the operator is not.
+    version = max(onnx.defs.get_schema(node.op_type, opset).since_version, _OLDEST_OPSET)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", version)])
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads, options.enable_cpu_mem_arena = _SILENT, 1, False
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0)
+    except Exception:  # onnxruntime's errors share no base class
+        return None
+    return partial(_run, session, node, types, ort.OrtValue.ortvalue_from_numpy_with_onnx_type)
+
+
+def _run(
+    session: Any, node: onnx.NodeProto, types: Types, wrap: Callable[[Array, int], Any], inputs: Sequence[Array | None]
+) -> list[Array]:
+    feeds = {
+        name: np.asarray(array, dtype.numpy(), order="C")
+        for name, dtype, array in zip(node.input, types, inputs, strict=True)
+        if dtype
+    }
+    if node.op_type in ("Div", "Mod") and _traps(*feeds.values()):
+        raise CannotEvaluate("the quotient is no whole number of its type")
+    wrapped = {
+        name: x if x.dtype.isbuiltin == 1 else wrap(x, ir.DataType.from_numpy(x.dtype)) for name, x in feeds.items()
+    }
+    try:
+        return session.run(None, wrapped)  # type: ignore[no-any-return]
+    except Exception as error:  # as above
+        raise CannotEvaluate(root_cause(error)) from None
+
+
+def _traps(top: Array, bottom: Array) -> bool:
+    """Whether a division could end the process."""
+    overflows = top.dtype.kind == "i" and (top == np.iinfo(top.dtype).min).any() and (bottom == -1).any()
+    return bool(overflows or (top.dtype.kind in "iu" and not bottom.all()))

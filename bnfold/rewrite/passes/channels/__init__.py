@@ -1,0 +1,1 @@
+"""Dead-channel removal."""

@@ -1,1 +1,0 @@
-"""The passes that take multiplications out: dead channels, chains of layers, and layers on the larger side."""
