@@ -10,7 +10,7 @@ from bnfold.algebra.norm import Norm
 from bnfold.graph.nodes import op, required
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import ModelView
-from bnfold.rewrite.policy.statistics import expected_size
+from bnfold.rewrite.policy.statistics import expected_size, least_size
 from bnfold.rewrite.propagate import Crossing, Propagation
 
 Gains = dict[ir.Value, Array]  # how many times as large each tensor is as in the original
@@ -43,6 +43,9 @@ class PrecisionBudget:
                     self._model.precision(move.value).check_gain(self._scaled(gains, move.value, move.transform.scale))
                 if (node := move.undone_by) is not None:
                     self._check_undo(move.value, move.transform, norm)
+                    if move.transform.shifts and not (norm and norm.has_statistics):  # the tensor may be tiny
+                        size = least_size(self._model, move.value)
+                        self._model.precision(move.value).check_inverse(move.transform, size)
         except Blocked as blocked:
             raise fold.blame(node or fold.at, blocked) from None
         return gains

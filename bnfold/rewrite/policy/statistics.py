@@ -11,6 +11,7 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.int8 import rectified
 from bnfold.algebra.norm import Norm
 from bnfold.graph.nodes import BATCHNORM, op, readers, required, sole_reader
+from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import ModelView
 from bnfold.rewrite.propagate import across, can_cross
 
@@ -48,6 +49,22 @@ def expected_size(model: ModelView, value: ir.Value) -> float | None:
                 gain *= float(abs(found.transform.scale).max()) or 1
             value = node.outputs[0]
     return 1 / gain if gain > 1 else None
+
+
+def least_size(model: ModelView, value: ir.Value, hops: int = _FARTHEST) -> float:
+    """The size of the constants that were added into a tensor. Whatever the inputs, it is rounded that coarsely."""
+    node = value.producer()
+    if (constant := model.analysis.constant(value)) is not None:
+        return float(abs(constant).max(initial=0))
+    with suppress(Blocked):
+        if node is not None and has(node, Tag.LAYER):
+            return float(abs(model.linear(node).bias).max())
+        if node is not None and op(node) == BATCHNORM:
+            return float(abs(model.norm(node).transform.shift).max())
+    if node is None or not hops or not has(node, Tag.SUM, Tag.LAYOUT, Tag.POOL):
+        return 0.0
+    terms = node.inputs if has(node, Tag.SUM) else node.inputs[:1]
+    return max(least_size(model, term, hops // len(terms) if terms[1:] else hops - 1) for term in terms if term)
 
 
 def _norm_with_statistics(model: ModelView, node: ir.Node | None) -> Norm | None:

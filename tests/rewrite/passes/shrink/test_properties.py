@@ -4,7 +4,7 @@ from collections import Counter
 
 import onnx
 import pytest
-from graphs import error
+from graphs import assert_agrees_at_extremes, error
 from random_graphs import model_with_dead_channels
 
 import bnfold
@@ -24,6 +24,7 @@ def test_shrinking_keeps_outputs_and_adds_no_multiplications(seeds):
         report = bnfold.fold(model, verify=False, merge=False)
         onnx.checker.check_model(report.model)
         assert error(model, report.model) < 2e-5, seed
+        assert_agrees_at_extremes(model, report.model)
         assert report.after.multiplications <= report.before.multiplications, seed
         exercised.update(
             name for name in ("channels_removed", "layers_joined", "layers_reordered") if getattr(report, name)
