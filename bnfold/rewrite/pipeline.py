@@ -18,7 +18,6 @@ from bnfold.rewrite.passes.tidy import (
     no_ops,
     padding,
     reshapes,
-    scatters,
     transposes,
 )
 
@@ -34,7 +33,7 @@ TIDYING: list[type[Pass]] = [
     reshapes.CancelLayout,
     transposes.CancelAcross,
     transposes.UnbindFirst,
-    scatters.ConcatenateScatter,
+    copies.ConcatenateScatter,
     copies.SliceParts,
     copies.JoinSlices,
     copies.JoinConcats,

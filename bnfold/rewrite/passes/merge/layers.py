@@ -19,8 +19,7 @@ from bnfold.graph.operators import Tag, has, tagged
 from bnfold.graph.view import Parameters
 from bnfold.rewrite.edit import Edit, New
 from bnfold.rewrite.passes.base import Pass
-from bnfold.rewrite.passes.merge.branches import Branch, as_layer, branches_of, follow, is_root
-from bnfold.rewrite.passes.merge.grouping import Group, groups_of
+from bnfold.rewrite.passes.merge.branches import Branch, Group, as_layer, branches_of, follow, groups_of, is_root
 from bnfold.rewrite.policy.file_size import check_copy, would_grow
 
 
