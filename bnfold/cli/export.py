@@ -9,65 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bnfold.cli.options import FILE, input_options, output_option, rewrite_options, tolerance_option
-from bnfold.cli.render import show_fold, show_verification
+from bnfold.cli.render.export import exported
 from bnfold.cli.reporting import reporting
-from bnfold.cli.terminal import say
 from bnfold.errors import BadInput
 
 if TYPE_CHECKING:
-    from bnfold.reports import ExportReport, Movement, RecalibrationReport, Shape
-
-_LAYERS_SHOWN = 10
-
-
-def _show(report: ExportReport) -> None:
-    say(f"Loaded      {report.architecture}{f' from {report.key}' if report.key else ''} ({report.format})")
-    if report.recalibration:
-        _show_recalibration(report.recalibration)
-    if report.outputs:
-        say(f"Exported    {_signature(report.inputs)} -> {_signature(report.outputs)}, opset {report.opset}")
-        say(f"Types       {', '.join(f'{name} {kind}' for name, kind in report.types.items())}")
-    if report.metadata:
-        say(f"Metadata    {', '.join(report.metadata)}")
-    if report.fold:
-        show_fold(report.fold)
-    elif report.outputs:
-        say(f"BatchNorms  {report.batchnorms}", "bold")
-    if report.verification is not None:
-        say("Checked     in onnxruntime against PyTorch")
-        show_verification(report.verification)
-    for note in report.notes:
-        say(f"Note        {note}", "yellow")
-    if report.output:
-        say(f"Wrote       {report.output}")
-
-
-def _signature(shapes: dict[str, Shape]) -> str:
-    return ", ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in shapes.items())
-
-
-def _show_recalibration(report: RecalibrationReport) -> None:
-    work = {
-        "BatchNorms": len(report.layers),
-        "samples": report.samples,
-        "passes": report.passes,
-        "processes": report.processes,
-    }
-    say(f"Statistics  {', '.join(f'{what}: {number}' for what, number in work.items())}")
-    layers = sorted(report.layers, key=lambda layer: -(layer.mean_shift or 0))
-    lines = [f"{layer.name}: {_movement(layer)}" for layer in layers[:_LAYERS_SHOWN]]
-    if len(layers) > _LAYERS_SHOWN:
-        lines.append(f"and {len(layers) - _LAYERS_SHOWN} more, which --json lists")
-    if report.unused:
-        lines.append(f"no sample reaches {', '.join(report.unused)}")
-    for line in lines:
-        say(f"            {line}", "dim")
-
-
-def _movement(layer: Movement) -> str:
-    if layer.mean_shift is None:
-        return "had no statistics"
-    return f"mean moved by up to {layer.mean_shift:.3g} std; largest change of std: {layer.std_ratio:.3g}x"
+    from bnfold.reports import ExportReport
 
 
 @click.command(short_help="Convert a PyTorch checkpoint to ONNX.")
@@ -100,8 +47,8 @@ def _movement(layer: Movement) -> str:
 @click.option("--batch-size", type=int, metavar="N", help="Rows of DATA to run at once.  [default: 32]")
 @click.option("--device", metavar="DEVICE", help="Where to recalibrate, as in cuda.  [default: cpu]")
 @click.option("--fold", is_flag=True, help="Fold too, and write only the folded model. The options below need this.")
-@rewrite_options
-@reporting(_show)
+@rewrite_options(but="opset")
+@reporting(exported)
 def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportReport:
     """Write CHECKPOINT as ONNX, in eval mode with its BatchNorms intact, checked against PyTorch.
 
@@ -119,7 +66,7 @@ def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportRepor
     given = {name: value for name, value in options.items() if value is not None}
     report = export(checkpoint, output or _beside(checkpoint), **given)
     if report.output is None:
-        raise SystemExit(0)  # under torchrun, rank 0 speaks for all
+        raise SystemExit(0)  # under torchrun, only rank 0 prints a report
     return report
 
 

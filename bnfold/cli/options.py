@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from bnfold.rewrite.options import OPTIONS, flag_of
+
 Decorator = Callable[[Any], Any]
 
 FILE = click.Path(path_type=Path)
@@ -18,7 +20,7 @@ def _stacked(*decorators: Decorator) -> Decorator:
 
 
 def off_switch(name: str, text: str) -> Decorator:
-    """`--no-NAME`. Not `flag_value=False, default=True`, which click 8.3 takes to be off by default."""
+    """`--no-NAME`. It uses a callback, because click 8.3 turns `flag_value=False, default=True` off by default."""
     return click.option(f"--no-{name}", name, is_flag=True, callback=lambda _context, _option, off: not off, help=text)
 
 
@@ -52,18 +54,15 @@ input_options = _stacked(
     click.option("--inputs", type=FILE, metavar="FILE.npz", help="Real inputs by name, in place of random ones."),
     click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the random inputs."),
 )
-rewrite_options = _stacked(
-    off_switch("merge", "Leave parallel branches apart."),
-    off_switch("shrink", "Keep every layer's width and place."),
-    off_switch("tidy", "Leave unrelated nodes as they are."),
-    click.option("--adjacent-only", is_flag=True, help="Change the values of no tensor that survives."),
-    click.option("--keep", multiple=True, metavar="GLOB", help="Leave nodes with such a name alone. Repeatable."),
-    click.option("--float-only", is_flag=True, help="Also make the folds that would hurt int8 quantization."),
-    click.option("--as-conv", is_flag=True, help="Write each BatchNorm that stays as a depthwise 1x1 Conv."),
-    click.option("--expand-weights", is_flag=True, help="Store computed weights in full, even if the file grows."),
-    click.option("--require-all", is_flag=True, help="Exit with 1 if any BatchNorm stays. Implies --float-only."),
-    click.option("--input-mean", metavar="M,M,M", help="Make the model subtract this from each input channel."),
-    click.option("--input-std", metavar="S,S,S", help="Make the model then divide each input channel by this."),
-    click.option("--reverse-channels", is_flag=True, help="Make the model take BGR for RGB, or RGB for BGR."),
-)
-opset_option = click.option("--opset", type=int, metavar="N", help="First convert the model to this later opset.")
+
+
+def rewrite_options(but: str = "") -> Decorator:
+    """A flag for each field of `Options`."""
+    return _stacked(*(_rewrite_option(name) for name in OPTIONS if name != but))
+
+
+def _rewrite_option(name: str) -> Decorator:
+    default, settings = OPTIONS[name].default, OPTIONS[name].metadata
+    if default is True:
+        return off_switch(name, settings["help"])
+    return click.option(flag_of(name), is_flag=default is False, multiple=default == (), **settings)

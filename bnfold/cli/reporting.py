@@ -8,16 +8,19 @@ import json
 import math
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 import click
 
 from bnfold.cli import terminal
+from bnfold.cli.render import table
+from bnfold.cli.render.lines import Line
 from bnfold.errors import BadInput, BnfoldError, owns_its_faults
 
 Command = Callable[..., Any]
+Renderer = Callable[[Any], Iterable[Line]]
 
 _STOPS = [stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")]
 
@@ -31,8 +34,8 @@ class Program(click.Group):
         terminal.fill_closed_streams()
         atexit.register(gc.freeze)  # a last collection over all that was imported would only delay the exit
         for stop in _STOPS:
-            if signal.getsignal(stop) != signal.SIG_IGN:  # nohup has asked for that
-                signal.signal(stop, signal.default_int_handler)  # so as to clean up, as on Ctrl-C
+            if signal.getsignal(stop) != signal.SIG_IGN:  # nohup ignores SIGHUP, and it must stay ignored
+                signal.signal(stop, signal.default_int_handler)  # so that temporary files are removed, as on Ctrl-C
         as_json = "--json" in ctx.args
         try:
             return super().invoke(ctx)
@@ -43,8 +46,8 @@ class Program(click.Group):
             raise
 
 
-def reporting(show: Callable[[Any], None]) -> Callable[[Command], Command]:
-    """Make a command of a function that returns a report, or raises a BnfoldError."""
+def reporting(render: Renderer) -> Callable[[Command], Command]:
+    """Make a command of a function that returns a report or raises a BnfoldError. `render` makes the report text."""
 
     def decorate(function: Command) -> Command:
         @click.option("--json", "as_json", is_flag=True, help="Print one JSON report, and nothing else, on stdout.")
@@ -60,7 +63,7 @@ def reporting(show: Callable[[Any], None]) -> Callable[[Command], Command]:
                 if as_json:
                     _show_json(report, failure)
                 elif report is not None:
-                    show(report)
+                    show(report, render)
 
             report, failure = _outcome(work)
             _, lost = _outcome(tell)
@@ -69,7 +72,7 @@ def reporting(show: Callable[[Any], None]) -> Callable[[Command], Command]:
             if failure:
                 terminal.complain(failure)
                 sys.exit(failure.exit_status)
-            if lost and "output" not in arguments:  # a model that is written stands, with or without a report
+            if lost and "output" not in arguments:  # a written model counts as success even if printing fails
                 sys.exit(lost.exit_status)
 
         return command
@@ -77,8 +80,19 @@ def reporting(show: Callable[[Any], None]) -> Callable[[Command], Command]:
     return decorate
 
 
+def show(report: Any, render: Renderer) -> None:
+    """Print a report, or a table if it is about several models."""
+    from bnfold.reports import BatchReport  # not at the top, since `--help` can do without it
+
+    is_batch = isinstance(report, BatchReport)
+    for line in (table.batch if is_batch else render)(report):
+        terminal.say(str(line), line.style, width=line.width)
+    for entry in report.failed if is_batch else ():
+        terminal.complain(entry.error if str(entry.source) in str(entry.error) else f"{entry.source}: {entry.error}")
+
+
 def _outcome(step: Callable[[], object]) -> tuple[object, BnfoldError | None]:
-    """Left to Python or click, any failure would exit with 1, which a pipeline reads as "the models differ"."""
+    """The step's report and its failure. An uncaught exception would exit with 1, which means "the models differ"."""
     try:
         return owns_its_faults(step)(), None
     except BnfoldError as failure:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from inspect import signature
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnx_ir as ir
 from torch import nn
 
 from bnfold.check.user_inputs import ShapesLike, parse_shapes
@@ -20,20 +20,19 @@ from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.encode import in_memory
 from bnfold.files.load import ModelFile, load
 from bnfold.files.save import drafting
+from bnfold.graph.interface import fed_inputs
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
+from bnfold.pytorch.checkpoints.architecture import MissingFlag
 from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
-from bnfold.pytorch.checkpoints.flags import MissingFlag
-from bnfold.pytorch.export.checked_export import CheckedExport, Exported
+from bnfold.pytorch.export.checked_export import CheckedExport, Exported, ExportOptions, MetadataLike, parse_metadata
 from bnfold.pytorch.export.exporters import DEFAULT_OPSET
-from bnfold.pytorch.export.input_types import TypesLike, with_types
-from bnfold.pytorch.export.inputs import NO_SHAPE, InputsLike, describe
-from bnfold.pytorch.export.options import ExportOptions, MetadataLike, parse_metadata
+from bnfold.pytorch.export.inputs import NO_SHAPE, InputsLike, TypesLike, describe, with_types
 from bnfold.pytorch.export.outputs import OutputsLike
-from bnfold.pytorch.export.report import with_findings, with_graph
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
 from bnfold.pytorch.recalibration.ranks import joined
 from bnfold.pytorch.recalibration.settle import settle
-from bnfold.reports import ExportReport, FoldReport
+from bnfold.reports import ExportReport, FoldReport, Shape, VerifyReport
+from bnfold.rewrite.options import OPTIONS, Options, flag_of
 
 
 @owns_its_faults
@@ -102,14 +101,15 @@ def export(
                 return report
             try:
                 result = exporting.run(described)
-                report = with_graph(report, result)
+                report = _with_graph(report, result)
                 if fold:
-                    fold_options |= {"tolerance": tolerance, "seed": seed}
                     has_values = any(item.has_values for item in described)
-                    folded, result = _fold(result, exporting, Path(folder), has_values, fold_options)
+                    folded, result = _fold(
+                        result, exporting, Path(folder), has_values, fold_options, tolerance=tolerance, seed=seed
+                    )
                     report = replace(report, fold=folded)
             except BnfoldError as failure:
-                failure.report = with_findings(report, failure.report)
+                failure.report = _with_findings(report, failure.report)
                 raise
             report = replace(report, bytes=result.file.size, verification=result.verification)
             if target is None:
@@ -118,14 +118,12 @@ def export(
 
 
 def _check_fold_options(options: Mapping[str, object], fold: bool) -> None:
-    rewrite_options = signature(folding.inspect).parameters  # it takes no others
     for name, value in options.items():
-        if name not in rewrite_options:
+        if name not in OPTIONS:
             raise BadInput(f"export has no option '{name}'")
-        default = rewrite_options[name].default
-        if not fold and value is not default and not (isinstance(value, tuple | list) and not value):
-            flag = f"--{'no-' if default is True else ''}{name.replace('_', '-')}"
-            raise BadInput(f"{flag} applies to --fold, which is not given")
+        is_given = value is not OPTIONS[name].default and not (isinstance(value, tuple | list) and not value)
+        if is_given and not fold:
+            raise BadInput(f"{flag_of(name)} applies to --fold, which is not given")
 
 
 def _refuse_to_replace_another_kind(target: Path) -> None:
@@ -136,18 +134,48 @@ def _refuse_to_replace_another_kind(target: Path) -> None:
 
 
 def _fold(
-    exported: Exported, exporting: CheckedExport, scratch: Path, has_values: bool, options: dict[str, Any]
+    exported: Exported,
+    exporting: CheckedExport,
+    scratch: Path,
+    has_values: bool,
+    options: dict[str, Any],
+    **checking: Any,
 ) -> tuple[FoldReport, Exported]:
     plain, folded = scratch / "plain.onnx", scratch / "folded.onnx"
     with drafting(plain) as copy:
         copy.write(exported.model)
         copy.publish()
-    steps = options.get("input_mean"), options.get("input_std"), options.get("reverse_channels", False)
-    feeds = list(map(preprocessed(load(plain), *steps).raw, exported.feeds))
+    feeds = list(map(preprocessed(load(plain), Options(**options)).raw, exported.feeds))
     shapes = {name: array.shape for name, array in feeds[0].items()}  # given these alone, it tries two batch sizes
     try:
-        report = folding.fold(plain, folded, input_shapes=shapes, inputs=feeds[0] if has_values else None, **options)
+        inputs = feeds[0] if has_values else None
+        report = folding.fold(plain, folded, input_shapes=shapes, inputs=inputs, **options, **checking)
     except BnfoldError as failure:
         failure.args = (f"the export is sound, but `bnfold fold` fails on it: {failure}",)
         raise
     return replace(report, output=None), exporting.check(load(folded).model, feeds, exported.expected)
+
+
+def _with_graph(report: ExportReport, result: Exported) -> ExportReport:
+    graph = result.model.graph
+    return replace(
+        report,
+        notes=report.notes + result.notes,
+        inputs={str(value.name): _shape(value) for value in fed_inputs(graph)},
+        outputs={str(value.name): _shape(value) for value in graph.outputs},
+        types={name: str(array.dtype) for name, array in (result.feeds[0] | result.expected[0]).items()},
+        metadata=dict(result.model.metadata_props),
+        opset=graph.opset_imports[""],
+        batchnorms=sum(node.op_type == "BatchNormalization" for node in graph.all_nodes()),
+    )
+
+
+def _shape(value: ir.Value) -> Shape:
+    dims = enumerate(value.shape or ())
+    return tuple(size if isinstance(size, int) else size.value or ("?" if axis else "batch") for axis, size in dims)
+
+
+def _with_findings(report: ExportReport, findings: object) -> ExportReport | None:
+    if isinstance(findings, VerifyReport):
+        return replace(report, verification=findings)
+    return replace(report, fold=findings) if isinstance(findings, FoldReport) else None

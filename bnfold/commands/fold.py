@@ -13,14 +13,14 @@ from bnfold.commands.attempts import Checking, dry_run, rewrite
 from bnfold.commands.batch import Models, Output, PathLike, for_each
 from bnfold.commands.bench import measure
 from bnfold.commands.bench.providers import ProviderRuntime
-from bnfold.commands.preprocessing import PerChannel, preprocessed
+from bnfold.commands.preprocessing import Preprocessed, preprocessed
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
-from bnfold.files.load import Document, ModelLike, load, reopen
+from bnfold.files.load import ModelLike, load, reopen
 from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
 from bnfold.reports import BatchReport, FoldReport
-from bnfold.rewrite.options import Options
+from bnfold.rewrite.options import Options, takes_options
 
 _log = logging.getLogger("bnfold")
 
@@ -29,25 +29,14 @@ _log = logging.getLogger("bnfold")
 def fold(model: ModelLike, output: Output = None, **options: Any) -> FoldReport: ...
 @overload
 def fold(model: Iterable[PathLike], output: Output = None, **options: Any) -> BatchReport: ...
-@owns_its_faults  # type: ignore[misc]
+@takes_options
+@owns_its_faults
 def fold(
     model: Models,
     output: Output = None,
     *,
     verify: bool = True,
-    merge: bool = True,
-    shrink: bool = True,
-    tidy: bool = True,
-    adjacent_only: bool = False,
-    keep: str | Iterable[str] = (),
-    opset: int | None = None,
-    float_only: bool = False,
-    as_conv: bool = False,
-    expand_weights: bool = False,
-    require_all: bool = False,
-    input_mean: PerChannel = None,
-    input_std: PerChannel = None,
-    reverse_channels: bool = False,
+    options: Options,
     bench: bool = False,
     tolerance: float | None = None,
     input_shapes: ShapesLike = (),
@@ -59,22 +48,10 @@ def fold(
 
     Raises a BnfoldError, and writes nothing, if the result is not verified or a gate fails.
     """
-    options = Options(
-        merge=merge,
-        shrink=shrink,
-        tidy=tidy,
-        adjacent_only=adjacent_only,
-        keep=_patterns(keep),
-        opset=opset,
-        float_only=float_only,
-        as_conv=as_conv,
-        expand_weights=expand_weights,
-        require_all=require_all,
-    )
     checking = Checking(tolerance, input_shapes, inputs, seed, runtime := Runtime(tuple(custom_ops)))
 
     def fold_one(model: ModelLike, target: Path | None) -> FoldReport:
-        given = preprocessed(_open(model), input_mean, input_std, reverse_channels)
+        given = _open(model, options)
         source = given.document.file
         refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
         with drafting(target) if target else nullcontext() as draft:
@@ -95,52 +72,21 @@ def fold(
 def inspect(model: ModelLike, **options: Any) -> FoldReport: ...
 @overload
 def inspect(model: Iterable[PathLike], **options: Any) -> BatchReport: ...
-@owns_its_faults  # type: ignore[misc]
-def inspect(
-    model: Models,
-    *,
-    merge: bool = True,
-    shrink: bool = True,
-    tidy: bool = True,
-    adjacent_only: bool = False,
-    keep: str | Iterable[str] = (),
-    opset: int | None = None,
-    float_only: bool = False,
-    as_conv: bool = False,
-    expand_weights: bool = False,
-    require_all: bool = False,
-    input_mean: PerChannel = None,
-    input_std: PerChannel = None,
-    reverse_channels: bool = False,
-) -> FoldReport | BatchReport:
+@takes_options
+@owns_its_faults
+def inspect(model: Models, *, options: Options) -> FoldReport | BatchReport:
     """Say what `fold` would do, without running or writing anything."""
-    options = Options(
-        merge=merge,
-        shrink=shrink,
-        tidy=tidy,
-        adjacent_only=adjacent_only,
-        keep=_patterns(keep),
-        opset=opset,
-        float_only=float_only,
-        as_conv=as_conv,
-        expand_weights=expand_weights,
-        require_all=require_all,
-    )
 
     def inspect_one(model: ModelLike, _target: Path | None) -> FoldReport:
-        given = preprocessed(_open(model), input_mean, input_std, reverse_channels)
+        given = _open(model, options)
         return given.discounted(dry_run(given.document, options))
 
     return for_each(model, None, inspect_one)
 
 
-def _patterns(keep: str | Iterable[str]) -> tuple[str, ...]:
-    return (keep,) if isinstance(keep, str) else tuple(keep)
-
-
-def _open(model: ModelLike) -> Document:
+def _open(model: ModelLike, options: Options) -> Preprocessed:
     _log.info("reading the model")
     document = runnable(load(model))
     if document.extras.training_info:
         raise BadInput(f"{document.file.name} has training graphs, which a fold would break; export it for inference")
-    return document
+    return preprocessed(document, options)

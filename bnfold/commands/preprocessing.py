@@ -1,7 +1,7 @@
 """`--input-mean`, `--input-std` and `--reverse-channels`: plain nodes in front of the model, for folding to remove."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,8 +12,7 @@ from bnfold.errors import BadInput
 from bnfold.files.load import Document, reopen
 from bnfold.graph.preparing.preprocessing import Preprocessing
 from bnfold.reports import FoldReport
-
-PerChannel = str | float | Iterable[float] | None
+from bnfold.rewrite.options import Options, PerChannel
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,9 @@ class Preprocessed:
         return replace(report, before=replace(old, nodes=nodes, bytes=size, parameters=old.parameters - numbers))
 
 
-def preprocessed(document: Document, mean: PerChannel, std: PerChannel, reverse: bool) -> Preprocessed:
-    """Takes the values as the user gave them. With none, the document stays as it is."""
+def preprocessed(document: Document, options: Options) -> Preprocessed:
+    """The document with the preprocessing that `options` ask for, if any."""
+    mean, std, reverse = options.input_mean, options.input_std, options.reverse_channels
     if mean is None and std is None and not reverse:
         return Preprocessed(document)
     means, stds = _numbers("--input-mean", mean, default=0), _numbers("--input-std", std, default=1)

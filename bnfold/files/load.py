@@ -18,11 +18,20 @@ from bnfold.errors import BadInput, root_cause
 from bnfold.files import wire
 from bnfold.files.external import common_folder, external_tensors, find_data, relocate
 from bnfold.files.extras import forget_invented_notes, set_aside
-from bnfold.files.lookalikes import what_it_is
 from bnfold.files.structure import Malformed, check_structure, check_tensors, graphs_of
 from bnfold.garbage import collector_paused
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
+
+_ARCHIVE = "a PyTorch checkpoint or another archive; convert it with `bnfold export` first"
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"<": "a web page; download the raw file instead",
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+    b"\x89HDF": "an HDF5 file, as Keras writes",
+    b"PK\x03\x04": _ARCHIVE,
+    b"\x80": _ARCHIVE,
+}
 
 # onnx-ir warns about what it repairs or skips. Whatever matters of that is checked here.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -156,3 +165,14 @@ def _parse(file: ModelFile) -> wire.Parsed:
     except DecodeError:
         pass
     raise BadInput(f"{file.name} is not an ONNX model: it is {what_it_is(bytes(data[:256]))}")
+
+
+def what_it_is(start: bytes) -> str:
+    """Completes "it is ..." for a file that could not be read, from its first few hundred bytes."""
+    if not start:
+        return "empty"
+    if start[8:10] == b'{"':  # safetensors
+        return _ARCHIVE
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    kinds = (kind for magic, kind in _LOOKALIKES.items() if text.startswith(magic))
+    return next(kinds, "cut short, damaged or another format")

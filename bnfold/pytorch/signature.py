@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from bnfold.errors import BadInput
 
@@ -61,3 +62,7 @@ def as_input(values: Any) -> Tensor:
         values = torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
     tensor = torch.as_tensor(values).detach().resolve_conj().resolve_neg()
     return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def tensors_in(nested: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]

@@ -1,8 +1,7 @@
 """What the commands return. `--json` prints these fields."""
 
-from bnfold.reports.batch import BatchEntry, BatchReport
 from bnfold.reports.bench import BenchReport, Latency, Timing
-from bnfold.reports.fold import Action, Census, FoldReport, Outcome
+from bnfold.reports.fold import Action, BatchEntry, BatchReport, Census, FoldReport, Outcome
 from bnfold.reports.pytorch import ExportReport, Movement, RecalibrationReport, Shape
 from bnfold.reports.verify import Comparison, Shapes, VerifyReport
 

@@ -64,3 +64,25 @@ class FoldReport:
     @property
     def missed_by_require_all(self) -> tuple[Outcome, ...]:
         return tuple(outcome for outcome in self.kept if not outcome.spelled_out)
+
+
+@dataclass(frozen=True)
+class BatchEntry:
+    """What a call on this model alone would have given."""
+
+    source: Path
+    exit_status: int
+    error: str | None
+    report: FoldReport | None
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    """`skipped` holds the outputs of earlier runs that were found among the models."""
+
+    models: tuple[BatchEntry, ...]
+    skipped: tuple[Path, ...]
+
+    @property
+    def failed(self) -> tuple[BatchEntry, ...]:
+        return tuple(entry for entry in self.models if entry.exit_status)

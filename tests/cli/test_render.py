@@ -6,8 +6,9 @@ import pytest
 from graphs import build, save
 
 import bnfold
-from bnfold.cli.render import show_fold, show_inspection
+from bnfold.cli.render.fold import at_a_glance, in_full
 from bnfold.cli.render.lines import rounded, shapes
+from bnfold.cli.reporting import show
 from bnfold.reports import Outcome
 
 
@@ -38,11 +39,11 @@ def test_the_report_fits_a_screen(model, tmp_path, capsys, causes, notes):
         unmerged=(Outcome("sum", "kept", "why it stays apart"),),
         output=tmp_path / ("folder/" * 50),
     )
-    show_fold(report)
+    show(report, at_a_glance)
     text = capsys.readouterr().out
     assert len(text.splitlines()) <= 30 and max(map(len, text.splitlines())) <= 200
     assert ("cause 0" in text, "note 0" in text) == (causes > 0, notes > 0) and "which --json lists" in text
-    show_inspection(report)
+    show(report, in_full)
     text = capsys.readouterr().out
     assert text.count("\nNote ") == notes and text.count("\nKept ") == causes and "why it stays apart" in text
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from bnfold.cli.render import checks
-from bnfold.cli.render.lines import Line, change, dims, plural, rounded
+from bnfold.cli.render.lines import WIDEST, Line, change, dims, plural, rounded
 
 if TYPE_CHECKING:
     from bnfold.reports import FoldReport, Outcome
@@ -22,7 +22,8 @@ def at_a_glance(report: FoldReport) -> list[Line]:
     causes, notes = [_stay(group) for group in _by_cause(report.kept)], [line.wrapped() for line in _notes(report)]
     room = _MOST_LINES - len(head) - len(tail)
     stay = _within(room - min(len(notes), room // 2), causes, "cause")
-    return [*head, *stay, *_within(room - len(stay), notes, "note"), *tail]
+    lines = [*head, *stay, *_within(room - len(stay), notes, "note"), *tail]
+    return [line._replace(width=WIDEST) for line in lines]
 
 
 def in_full(report: FoldReport) -> Iterator[Line]:

@@ -16,11 +16,12 @@ WIDEST = 200
 
 
 class Line(NamedTuple):
-    """A label of None takes no room, and an empty one continues the line above."""
+    """With an empty label, the text is indented to continue the line above. With None it is not indented."""
 
     label: str | None
     text: str
     style: str = ""
+    width: int | None = None  # past which its middle is cut out
 
     def __str__(self) -> str:
         return self.text if self.label is None else f"{self.label:<12}{self.text}"

@@ -1,4 +1,4 @@
-"""The network that weights belong to."""
+"""The network that weights belong to, and the error that asks the user for the flags that name it."""
 
 import ast
 import inspect
@@ -8,11 +8,22 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from bnfold.errors import BadInput, blaming
-from bnfold.pytorch.checkpoints.flags import MissingFlag
 
 Arguments = Mapping[str, object]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+TRUST = "--trust, which lets the file run any code"
+SPEC = "--model file.py:Name, package.module:Name, torchvision:NAME or timm:NAME"
+
+
+class MissingFlag(BadInput):
+    """Loading cannot go on. `knows_inputs` lets the same message ask for the input shape, if that is needed next."""
+
+    def __init__(self, message: str, knows_inputs: bool = False) -> None:
+        super().__init__(message)
+        self.knows_inputs = knows_inputs
 
 
 @dataclass(frozen=True)

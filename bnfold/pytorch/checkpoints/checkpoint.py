@@ -17,13 +17,13 @@ from torch.export.passes import move_to_device_pass
 
 from bnfold.data.user_code import import_from_working_folder
 from bnfold.errors import BadInput, blaming
-from bnfold.pytorch.checkpoints import folders, formats, sources, state_dicts, weights
-from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments, parse_arguments
-from bnfold.pytorch.checkpoints.flags import SPEC, TRUST, MissingFlag
+from bnfold.pytorch.checkpoints import folders, formats, state_dicts, weights
+from bnfold.pytorch.checkpoints.architecture import SPEC, TRUST, Architecture, Arguments, MissingFlag, parse_arguments
 from bnfold.pytorch.checkpoints.rebuilding import missing_code
+from bnfold.pytorch.checkpoints.sources import registry
 from bnfold.pytorch.checkpoints.sources.source import Conventions
 from bnfold.pytorch.checkpoints.weights import Weights
-from bnfold.pytorch.tensors import tensors_in
+from bnfold.pytorch.signature import tensors_in
 from bnfold.text import listing
 
 CheckpointLike = str | os.PathLike[str] | nn.Module | ExportedProgram | Mapping[str, object]
@@ -61,7 +61,7 @@ def load(
     if isinstance(model, nn.Module):
         network: Architecture | None = Architecture(type(model).__name__, lambda: _copy(model), arguments)
     else:
-        network = sources.architecture(model, folder, arguments)
+        network = registry.architecture(model, folder, arguments)
     if trust:
         import_from_working_folder()
 
@@ -76,7 +76,7 @@ def _read(path: Path, network: Architecture | None, key: str | None, trust: bool
         if key:
             raise BadInput(f"{network.name} finds its own weights, so leave --key out")
         module = network.build()
-        return Checkpoint(module, network.name, None, sources.adopt(module, None), format="folder")
+        return Checkpoint(module, network.name, None, registry.adopt(module, None), format="folder")
     kind, content = formats.read(folders.weights_file(path), trust, network.neighbors if network else {})
     return replace(_assemble(content, network, key, trust, borrowed=False), format=kind.value)
 
@@ -89,7 +89,7 @@ def _assemble(
             program = move_to_device_pass(_copy_program(content) if borrowed else content, "cpu")
             return Checkpoint(program.module(), "ExportedProgram", program=program)
         content = content.state_dict
-    key = key or sources.preferred_key(content)
+    key = key or registry.preferred_key(content)
     if not (found := weights.gather(content, key)):
         hint = "" if trust else f" that load without {TRUST}"
         raise BadInput(f"the checkpoint holds no tensors and no module{hint}")
@@ -105,7 +105,7 @@ def _assemble(
         module, name, saved = network.build(), network.name, None
     else:
         raise _no_architecture(saved, scope, trust)
-    conventions = sources.adopt(module, content)
+    conventions = registry.adopt(module, content)
     try:
         if saved is not None and weights.only(whole) and len(scope) == 1 and scope[0].module is saved:
             return Checkpoint(module, str(name), scope[0].key or None, conventions)
@@ -121,7 +121,7 @@ def _no_architecture(saved: nn.Module | None, scope: list[Weights], trust: bool)
     need = f"the checkpoint holds weights but no architecture: add {SPEC}"
     if saved is not None:
         missing = missing_code(saved)
-        for source in filter(None, map(sources.source_of, missing)):
+        for source in filter(None, map(registry.source_of, missing)):
             source.library()  # to say so, if it is not installed
         hint = "" if trust else f", or if that code can be imported, {TRUST}"
         need = f"the saved module needs the code of {listing(missing, 3)}: add {SPEC}{hint}"

@@ -11,8 +11,8 @@ import torch
 from torch import serialization
 
 from bnfold.errors import BadInput, blaming
-from bnfold.files.lookalikes import what_it_is
-from bnfold.pytorch.checkpoints.flags import TRUST, MissingFlag
+from bnfold.files.load import what_it_is
+from bnfold.pytorch.checkpoints.architecture import TRUST, MissingFlag
 from bnfold.pytorch.checkpoints.rebuilding import Rebuilder
 from bnfold.pytorch.checkpoints.unpickling import pickle_module
 

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from bnfold.errors import BadInput
-from bnfold.pytorch.checkpoints import sources
-from bnfold.pytorch.checkpoints.flags import TRUST
+from bnfold.pytorch.checkpoints.architecture import TRUST
+from bnfold.pytorch.checkpoints.sources import registry
 from bnfold.pytorch.checkpoints.unpickling import Placeholder, origin, own_layer, placeholder_for
 
 _DATA = (type(None), int, float, str, bytes, torch.Tensor, torch.Size, torch.dtype, torch.device)
@@ -54,7 +54,7 @@ class Rebuilder:
             return self._instance(item)
         if not (name := origin(item)):
             return placeholder_for(type(item).__name__)  # one of the loader's own things, such as a storage
-        return _layer_class if self._layer(name) else sources.tensor_function(name) or item
+        return _layer_class if self._layer(name) else registry.tensor_function(name) or item
 
     def _note(self, item: object, result: Any) -> Any:
         """Before its contents are rebuilt, since they may refer back to it."""
@@ -63,15 +63,15 @@ class Rebuilder:
         return result
 
     def _layer(self, name: str) -> type | None:
-        return own_layer(self._own_names, name) or sources.layer(name)
+        return own_layer(self._own_names, name) or registry.layer(name)
 
     def _instance(self, item: Placeholder) -> object:
         name = type(item).origin
         if name == "functools.partial" and self.rebuild(item.state[0]) is _layer_class:
             return _layer_class
-        if name == "functools.partial" and (function := sources.tensor_function(origin(item.state[0]) or "")):
+        if name == "functools.partial" and (function := registry.tensor_function(origin(item.state[0]) or "")):
             return partial(function, *self.rebuild(item.state[1]), **self.rebuild(item.state[2]))
-        kind: Any = self._layer(name) or sources.helper(name)
+        kind: Any = self._layer(name) or registry.helper(name)
         if isinstance(kind, enum.EnumType):
             return kind(self.rebuild(item.arguments[0]))  # with more arguments, the call would make a new class
         if kind and (state := _state_for(kind, item)) is not None:
@@ -87,7 +87,7 @@ class Rebuilder:
 def _state_for(kind: type, item: Placeholder) -> dict[str, Any] | None:
     """The attributes to give an instance. None unless it was saved in the plain way, and they are safe."""
     saved = {} if item.state is None and not item.arguments else item.state
-    state = sources.vetted(kind, dict(dict.items(saved))) if isinstance(saved, dict) else None
+    state = registry.vetted(kind, dict(dict.items(saved))) if isinstance(saved, dict) else None
     return None if state is None or any(_replaces_a_method(kind, *entry) for entry in state.items()) else state
 
 
@@ -113,7 +113,7 @@ def missing_code(module: nn.Module) -> list[str]:
             queue += item
         elif isinstance(item, partial):
             queue += [item.func, item.args, item.keywords]
-        elif isinstance(item, nn.Module | torch.Tensor) or sources.helper(
+        elif isinstance(item, nn.Module | torch.Tensor) or registry.helper(
             f"{type(item).__module__}.{type(item).__name__}"
         ):
             queue.append(vars(item))

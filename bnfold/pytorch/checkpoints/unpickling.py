@@ -20,8 +20,8 @@ import torch
 from torch import nn
 
 from bnfold.errors import BadInput
-from bnfold.pytorch.checkpoints import sources
-from bnfold.pytorch.checkpoints.flags import TRUST
+from bnfold.pytorch.checkpoints.architecture import TRUST
+from bnfold.pytorch.checkpoints.sources import registry
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 # These would be inert like any other name. But no honest checkpoint has them, and the user should know.
@@ -182,18 +182,18 @@ def own_layer(own_names: Mapping[str, object], full_name: str) -> type[nn.Module
     """A layer of the user's file. Its name alone decides, since a training script saves it as part of `__main__`."""
     found = own_names.get(full_name.rpartition(".")[2])
     is_layer = isinstance(found, type) and issubclass(found, nn.Module)
-    return found if is_layer and not sources.layer(full_name) else None  # type: ignore[return-value]
+    return found if is_layer and not registry.layer(full_name) else None  # type: ignore[return-value]
 
 
 def _trusting(own_names: Mapping[str, object]) -> type[pickle.Unpickler]:
     class Trusting(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> object:
             full_name = f"{module}.{name}"
-            if known := own_layer(own_names, full_name) or sources.layer(full_name):
+            if known := own_layer(own_names, full_name) or registry.layer(full_name):
                 return known
             if module == "__main__" and name in own_names:
                 return own_names[name]
-            sources.import_quietly(module)
+            registry.import_quietly(module)
             with suppress(ImportError, AttributeError):
                 return super().find_class(module, name)
             return placeholder_for(full_name)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from bnfold.errors import BadInput, blaming
-from bnfold.pytorch.checkpoints.flags import MissingFlag
+from bnfold.pytorch.checkpoints.architecture import MissingFlag
 from bnfold.pytorch.checkpoints.state_dicts import WRAPPED, plain, shapes
 from bnfold.pytorch.checkpoints.unpickling import Placeholder, origin
 from bnfold.text import listing

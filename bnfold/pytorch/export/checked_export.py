@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,15 +13,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from bnfold.check.reference import check_against
 from bnfold.check.runtime import Feeds
 from bnfold.check.tolerance import check_tolerance
-from bnfold.errors import BnfoldError, CheckFailed, CouldNotVerify, blaming
+from bnfold.errors import BadInput, BnfoldError, CheckFailed, CouldNotVerify, blaming
 from bnfold.files.load import ModelFile
 from bnfold.files.save import Draft
 from bnfold.graph.interface import fed_inputs
 from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.export.exporters import exporters_for, to_onnx
 from bnfold.pytorch.export.inputs import Input, with_open_batch
-from bnfold.pytorch.export.options import ExportOptions
-from bnfold.pytorch.export.outputs import Outputs
+from bnfold.pytorch.export.outputs import Outputs, OutputsLike
 from bnfold.pytorch.export.samples import Sample, Sampler
 from bnfold.pytorch.signature import Signature, Tensors
 from bnfold.reports import VerifyReport
@@ -32,6 +32,29 @@ _RANDOM = (
 )
 
 log = logging.getLogger("bnfold")
+
+
+MetadataLike = Mapping[str, object] | Iterable[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    opset: int
+    fixed_batch: bool
+    one_path: bool
+    outputs: OutputsLike
+    metadata: Mapping[str, str]
+    tolerance: float | None
+    seed: int
+
+
+def parse_metadata(metadata: MetadataLike) -> dict[str, str]:
+    if isinstance(metadata, Mapping):
+        return {str(key): str(value) for key, value in metadata.items()}
+    parts = [text.partition("=") for text in ([metadata] if isinstance(metadata, str) else metadata)]
+    if wrong := ["".join(part) for part in parts if not (part[0].strip() and part[1])]:
+        raise BadInput(f"--metadata takes KEY=VALUE, not '{wrong[0]}'")
+    return {key.strip(): value for key, _, value in parts}
 
 
 @dataclass(frozen=True)

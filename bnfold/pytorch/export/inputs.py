@@ -1,7 +1,8 @@
 """What a model takes: from the command line, or else from what the checkpoint remembers."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,10 +17,14 @@ from bnfold.pytorch.signature import Signature, as_input
 from bnfold.reports import Shape
 
 InputsLike = str | os.PathLike[str] | Mapping[str, Any] | Tensor | tuple[Tensor, ...]
+TypesLike = str | Iterable[str] | Mapping[str, object]
 
 NO_SHAPE = "the checkpoint does not say what shape its input has: add --input-shape, as in 1,3,224,224"
 
 _IMAGE_AXES = ("batch", "channels", "height", "width")
+_TYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_TYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in _TYPES}
+_TYPE_NAMES |= {"float": torch.float32, "long": torch.int64}
 
 
 @dataclass(frozen=True)
@@ -147,3 +152,33 @@ def _from_symbolic(value: Any, words: dict[str, str]) -> Input:
     )
     sizes = tuple(size if isinstance(size, int) else size.node.hint or 2 for size in value.shape)
     return Input("", shape, torch.zeros(sizes, dtype=value.dtype), value.dtype, usual_sizes=sizes)
+
+
+def with_types(inputs: list[Input], types: TypesLike) -> list[Input]:
+    """Each type is `NAME:TYPE`, or without names there is one for each input."""
+    if isinstance(types, Mapping):
+        pairs = list(types.items())
+    else:
+        pairs = [re.split("[:=]", f":{text}")[-2:] for text in ([types] if isinstance(types, str) else types)]  # type: ignore[misc]
+    by_name = {item.name: item for item in inputs}
+    for place, (name, kind) in enumerate(pairs):
+        name = name.strip() or (inputs[place].name if len(pairs) == len(inputs) else "")
+        if name not in by_name:
+            raise BadInput(f"--input-type must name one of the inputs, {', '.join(by_name)}, as in NAME:int64")
+        by_name[name] = _typed(by_name[name], _parse_type(kind))
+    return list(by_name.values())
+
+
+def _parse_type(kind: object) -> torch.dtype:
+    word = str(getattr(kind, "__name__", kind)).strip().lower().rpartition(".")[2]
+    if word not in _TYPE_NAMES:
+        raise BadInput(f"--input-type takes {', '.join(_TYPE_NAMES)}, not '{word}'")
+    return _TYPE_NAMES[word]
+
+
+def _typed(item: Input, dtype: torch.dtype) -> Input:
+    if item.example is None or not item.has_values:
+        return replace(item, dtype=dtype, example=None)
+    if not (example := item.example.to(dtype)).to(item.example.dtype).equal(item.example):
+        raise BadInput(f"the example values of '{item.name}' do not fit its --input-type")
+    return replace(item, dtype=dtype, example=example)

@@ -8,9 +8,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bnfold.pytorch.tensors import VALUE_READS, tensors_in
+from bnfold.pytorch.signature import tensors_in
 
-# In a trace, these give tensors too.
+# These hand a tensor's values to Python, where no graph can follow them.
+_VALUE_READS = (
+    Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.__array__,
+    Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.equal, Tensor.allclose, torch.equal, torch.allclose,
+)  # fmt: skip
+# These read only a shape. A trace records them, so their results are tensors too.
 _SHAPE_READS = (
     Tensor.shape.__get__, Tensor.size, Tensor.__len__, Tensor.numel, torch.numel, torch._shape_as_tensor,  # type: ignore[attr-defined]
 )  # fmt: skip
@@ -30,6 +35,6 @@ class ValueReads(TorchFunctionMode):
         sees_shape_only = func in _SHAPE_READS or name.startswith("new_") or name.endswith("_like")
         operands = args[:1] if name in ("to", "type_as", "expand_as", "view_as") else (args, kwargs)
         if not sees_shape_only and any(tensor in self._dependent for tensor in tensors_in(operands)):
-            self.happened |= func in VALUE_READS
+            self.happened |= func in _VALUE_READS
             self._dependent.update(dict.fromkeys(tensors_in(args[0] if name == "__setitem__" else result)))
         return result

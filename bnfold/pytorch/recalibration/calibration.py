@@ -15,12 +15,10 @@ from contextlib import suppress
 from torch import Tensor
 
 from bnfold.errors import BadInput, CheckFailed
-from bnfold.pytorch.recalibration.batches import size_of
-from bnfold.pytorch.recalibration.layer import Layer
+from bnfold.pytorch.recalibration.data import seeded, size_of
 from bnfold.pytorch.recalibration.model import Model
-from bnfold.pytorch.recalibration.moments import Moments, pool
 from bnfold.pytorch.recalibration.ranks import Group, Share
-from bnfold.pytorch.recalibration.repeatable import seeded
+from bnfold.pytorch.recalibration.statistics import Layer, Moments, pool
 from bnfold.pytorch.recalibration.subset import largest_subset
 from bnfold.pytorch.signature import Tensors
 from bnfold.text import listing

@@ -1,12 +1,16 @@
 """The training set as a stream of model inputs, which can be read again and again with the same result."""
 
+import copy
 import os
+import random
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -14,12 +18,11 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from bnfold.data.batches import file_batches, inputs_among, locate
 from bnfold.errors import BadInput, blaming
 from bnfold.limits import GIB
-from bnfold.pytorch.recalibration.batches import checksum, first_rows, limited, size_of
-from bnfold.pytorch.recalibration.repeatable import rewinding, seeded
 from bnfold.pytorch.signature import Signature, Tensors, as_input
 
 DEFAULT_BATCH_SIZE = 32
 KEPT_BYTES = GIB
+_CPU = torch.device("cpu")
 _USAGE = "--recalibrate takes a .npy or .npz file, or file.py:function"
 
 Batches = Iterable[Any] | Tensor | NDArray[Any] | Dataset[Any]
@@ -104,3 +107,56 @@ class Data:
             yield from (source[start : start + size] for start in range(0, len(source), size))
         else:
             yield from rewinding(source) if isinstance(source, DataLoader) else source
+
+
+def size_of(batch: Tensors) -> int:
+    return len(next(iter(batch.values())))
+
+
+def first_rows(batch: Tensors, count: int) -> Tensors:
+    if count >= size_of(batch):
+        return batch
+    return {name: tensor[:count] if tensor.ndim else tensor for name, tensor in batch.items()}
+
+
+def limited(batches: Iterable[Tensors], samples: int | None) -> Generator[Tensors, None, None]:
+    """The first `samples` rows. No batch is read after the last one that is needed."""
+    for batch in batches:
+        yield batch if samples is None else first_rows(batch, samples)
+        if samples is not None and (samples := samples - size_of(batch)) <= 0:
+            return
+
+
+def checksum(batch: Tensors) -> int:
+    """A sum over rows, so that its total does not depend on how the data is shuffled or cut into batches."""
+    tables = (tensor.cpu().reshape(*tensor.shape[:1], -1).contiguous() for tensor in batch.values() if tensor.numel())
+    return sum(zlib.crc32(row) for table in tables for row in table.numpy())
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    """Seed the global generators on the CPU. Afterwards put them back, and the device's too."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed % 2**64)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def rewinding(loader: DataLoader[Any]) -> Iterator[Any]:
+    """One epoch that leaves the loader as it was, so that the next is the same."""
+    owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None), loader.batch_sampler)
+    generators = (getattr(owner, "generator", None) for owner in owners)
+    states = {generator: generator.get_state() for generator in generators if isinstance(generator, torch.Generator)}
+    fresh = copy.copy(loader)
+    fresh._iterator = None  # persistent workers would go on from where their own generators stopped
+    try:
+        yield from fresh
+    finally:
+        for generator, state in states.items():
+            generator.set_state(state)

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from bnfold.errors import blaming
-from bnfold.pytorch.recalibration.layer import Layer
+from bnfold.pytorch.recalibration.statistics import Layer
 from bnfold.pytorch.signature import Signature, Tensors
 
 Observer = Callable[[Layer, Tensor], object]

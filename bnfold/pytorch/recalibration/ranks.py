@@ -11,8 +11,7 @@ import torch
 from torch import distributed
 
 from bnfold.errors import blaming
-from bnfold.pytorch.recalibration.batches import checksum, limited, size_of
-from bnfold.pytorch.recalibration.data import Data
+from bnfold.pytorch.recalibration.data import Data, checksum, limited, size_of
 from bnfold.pytorch.signature import Tensors
 
 T = TypeVar("T")

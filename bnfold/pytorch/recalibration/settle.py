@@ -1,5 +1,9 @@
 """Recalibrating a loaded checkpoint, from the choice of a device to the report."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
 import torch
 
 from bnfold.errors import BadInput, blaming
@@ -7,7 +11,6 @@ from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.recalibration.calibration import Calibration
 from bnfold.pytorch.recalibration.data import Data
 from bnfold.pytorch.recalibration.model import Model
-from bnfold.pytorch.recalibration.precision import in_float32
 from bnfold.pytorch.recalibration.ranks import Share, joined
 from bnfold.reports import RecalibrationReport
 
@@ -22,7 +25,7 @@ def settle(checkpoint: Checkpoint, data: Data, device_name: str) -> Recalibratio
             torch.zeros(1, device=device).cpu()  # `meta` takes a model, but computes nothing
             checkpoint.module.to(device)
         model = Model(checkpoint.module, device)
-        with in_float32(device):
+        with _in_float32(device):
             calibration = Calibration(model, Share(data, group), group, data.seed)
             calibration.settle()
         unused = tuple(name for name in model.layers if name not in calibration.measured)
@@ -39,3 +42,18 @@ def settle(checkpoint: Checkpoint, data: Data, device_name: str) -> Recalibratio
         processes=group.size,
         rank=group.rank,
     )
+
+
+@contextmanager
+def _in_float32(device: torch.device) -> Iterator[None]:
+    """Turn off TF32, bfloat16 and the caller's autocast, which keep 10 bits of each value or fewer."""
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    # Parents come first, so that a setting which only inherits its value is left to inherit it.
+    settings = (backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, onednn.conv, onednn.rnn, onednn.matmul)
+    with ExitStack() as undo, torch.autocast(device.type, enabled=False):
+        for setting in settings:
+            if setting.fp32_precision != "ieee":
+                undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = "ieee"
+        yield

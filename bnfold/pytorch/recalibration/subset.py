@@ -8,10 +8,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from bnfold.limits import GIB
-from bnfold.pytorch.recalibration.batches import first_rows, size_of
+from bnfold.pytorch.recalibration.data import first_rows, size_of
 from bnfold.pytorch.recalibration.model import Model
-from bnfold.pytorch.signature import Tensors
-from bnfold.pytorch.tensors import tensors_in
+from bnfold.pytorch.signature import Tensors, tensors_in
 
 ACTIVATION_BYTES = 2 * GIB
 _MOST_ROWS = 2**14  # a model that compares each row with every other needs memory by their square

@@ -4,7 +4,7 @@ import pytest
 import torch
 from recalibrated import images
 
-from bnfold.pytorch.recalibration.moments import Moments
+from bnfold.pytorch.recalibration.statistics import Moments
 
 
 @pytest.mark.parametrize("shape", [(300_000, 3), (40, 3, 50, 50)])

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import bnfold
 from bnfold import BadInput, InternalError
-from bnfold.pytorch.recalibration.moments import Moments
+from bnfold.pytorch.recalibration.statistics import Moments
 
 
 def test_argument_and_random_state_are_left_alone():

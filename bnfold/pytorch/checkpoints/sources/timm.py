@@ -8,8 +8,7 @@ from typing import Any
 from torch import nn
 
 from bnfold.errors import BadInput, blaming
-from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
-from bnfold.pytorch.checkpoints.flags import SPEC
+from bnfold.pytorch.checkpoints.architecture import SPEC, Architecture, Arguments
 from bnfold.pytorch.checkpoints.folders import entries
 from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, State, blank_image
 

@@ -56,7 +56,7 @@ def test_import_neither_reaches_the_network_nor_may_install(ultralytics, tmp_pat
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
     code = (
         "import os, socket; socket.getaddrinfo = lambda *_: os._exit(1)\n"
-        "from bnfold.pytorch.checkpoints.sources import SOURCES\n"
+        "from bnfold.pytorch.checkpoints.sources.registry import SOURCES\n"
         "assert not SOURCES['ultralytics'].library().utils.AUTOINSTALL"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,120 @@
+"""The `bnfold` program, and its commands for ONNX files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import bnfold
+from bnfold.cli import options
+from bnfold.cli.export import export
+from bnfold.cli.options import FILE
+from bnfold.cli.render import checks
+from bnfold.cli.render.fold import at_a_glance, in_full
+from bnfold.cli.reporting import Program, reporting
+
+if TYPE_CHECKING:
+    from bnfold.reports import BatchReport, BenchReport, FoldReport, VerifyReport
+
+
+@click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="bnfold")
+def main() -> None:
+    """Fold BatchNorm and take needless arithmetic out of ONNX models, verified with onnxruntime.
+
+    \b
+    Example:
+      bnfold export model.pt
+      bnfold fold model.onnx
+      bnfold bench model.onnx model.folded.onnx
+
+    Exit status: 0 done, 1 the models differ or a gate failed, 2 bad usage or input, 3 could not verify,
+    4 a fault in bnfold.
+    """
+
+
+main.add_command(export)
+
+
+@main.command()
+@options.models_argument
+@click.option("-o", "--output", metavar="FILE|FOLDER/", help="Where to write.  [default: MODEL.folded.onnx]")
+@options.off_switch("verify", "Write the result without checking it.")
+@options.rewrite_options()
+@click.option("--bench", is_flag=True, help="Also compare latency before and after.")
+@options.tolerance_option
+@options.input_options
+@options.custom_ops_option
+@reporting(at_a_glance)
+def fold(model: Path | tuple[Path, ...], output: str | None, **settings: Any) -> FoldReport | BatchReport:
+    """Fold, verify, and only then write MODEL.folded.onnx. Takes several models too, or a folder of them.
+
+    \b
+    Examples:
+      bnfold fold model.onnx -o deploy/model.onnx --require-all
+      bnfold fold models/ -o folded/
+    """
+    from bnfold.commands.batch import folded_name
+
+    return bnfold.fold(model, folded_name if output is None else output, **settings)
+
+
+@main.command()
+@options.models_argument
+@options.rewrite_options()
+@reporting(in_full)
+def inspect(model: Path | tuple[Path, ...], **settings: Any) -> FoldReport | BatchReport:
+    """Say what fold would do with each BatchNorm, and write nothing. Takes several models too.
+
+    \b
+    Example:
+      bnfold inspect model.onnx --float-only
+    """
+    return bnfold.inspect(model, **settings)
+
+
+@main.command()
+@click.argument("original", type=FILE)
+@click.argument("other", type=FILE)
+@options.tolerance_option
+@options.input_options
+@options.position_option
+@options.custom_ops_option
+@reporting(checks.verification)
+def verify(original: Path, other: Path, **settings: Any) -> VerifyReport:
+    """Say whether two models compute the same.
+
+    \b
+    Example:
+      bnfold verify model.onnx model.folded.onnx --inputs samples.npz
+    """
+    report = bnfold.verify(original, other, **settings)
+    report.require()
+    return report
+
+
+@main.command()
+@click.argument("original", type=FILE)
+@click.argument("other", type=FILE)
+@click.option("--threads", type=int, default=1, show_default=True, help="Threads for each model.")
+@click.option("--provider", default="cpu", show_default=True, help="An onnxruntime execution provider, such as cuda.")
+@click.option(
+    "--provider-option", "provider_options", multiple=True, metavar="KEY=VALUE", help="An option of it. Repeatable."
+)
+@click.option("--plugin", metavar="PACKAGE|LIB", help="Where the provider comes from, if it is a plugin.")
+@options.position_option
+@click.option("--min-speedup", type=float, metavar="X", help="Exit with 1 below this speed-up, or 3 if in doubt.")
+@click.option("--plot", type=FILE, metavar="FILE", help="Draw both latency distributions (.png, .svg or .pdf).")
+@options.input_options
+@options.custom_ops_option
+@reporting(checks.bench)
+def bench(original: Path, other: Path, **settings: Any) -> BenchReport:
+    """Compare the latency of two models.
+
+    \b
+    Example:
+      bnfold bench model.onnx model.folded.onnx --min-speedup 1.0 --plot latency.png
+    """
+    return bnfold.bench(original, other, **settings)

@@ -1,0 +1,98 @@
+"""Asking each known library about a checkpoint. To support another, write its `Source` and add it to `SOURCES`."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from bnfold.data.user_code import find
+from bnfold.errors import BadInput
+from bnfold.pytorch.checkpoints.architecture import SPEC, Architecture, Arguments
+from bnfold.pytorch.checkpoints.folders import read_settings
+from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, State
+from bnfold.pytorch.checkpoints.sources.timm import Timm
+from bnfold.pytorch.checkpoints.sources.torch import Torch
+from bnfold.pytorch.checkpoints.sources.torchvision import Torchvision
+from bnfold.pytorch.checkpoints.sources.transformers import Transformers
+from bnfold.pytorch.checkpoints.sources.ultralytics import Ultralytics
+
+SOURCES = {source.name: source for source in (Torch(), Torchvision(), Timm(), Transformers(), Ultralytics())}
+
+
+def source_of(full_name: str) -> Source | None:
+    return SOURCES.get(full_name.partition(".")[0])
+
+
+def architecture(spec: str | None, folder: Path | None, arguments: Arguments) -> Architecture | None:
+    """What `--model` names, or else what the folder's config.json describes."""
+    home, _, name = (spec or "").partition(":")
+    if spec is not None and not (home and name):
+        raise BadInput(f"cannot tell what '{spec}' is: write {SPEC}")
+    if spec is None:
+        config = read_settings(folder / "config.json") if folder else {}
+        described = (source.described(folder, config, arguments) for source in SOURCES.values() if folder and config)
+        return next(filter(None, described), None)
+    if source := source_of(home):
+        source.library()
+        if home == source.name and (named := source.named(name, folder, arguments)):
+            return named
+    definition = find(spec)
+    return Architecture(spec, definition.target, arguments, definition.neighbors)
+
+
+def preferred_key(content: object) -> str | None:
+    return next(filter(None, (source.preferred_key(content) for source in SOURCES.values())), None)
+
+
+def adopt(module: nn.Module, content: object) -> Conventions:
+    """Set a module up for export as its library would."""
+    found = next(filter(None, (source.adopt(module, content) for source in SOURCES.values())), Conventions())
+    return (
+        found if (example := getattr(module, "example_input_array", None)) is None else replace(found, example=example)
+    )
+
+
+# What a pickle may name without --trust. Each gives None for anything else.
+
+
+def layer(full_name: str) -> type[nn.Module] | None:
+    if not (source := source_of(full_name)):
+        return None
+    full_name = source.renamed.get(full_name, full_name)
+    is_allowed = any(full_name.startswith(f"{package}.") for known in SOURCES.values() for package in known.layers)
+    found = _defined(full_name) if is_allowed else None
+    return found if inspect.isclass(found) and issubclass(found, nn.Module) else None
+
+
+def helper(full_name: str) -> type | None:
+    return _defined(full_name) if (source := source_of(full_name)) and full_name in source.helpers else None
+
+
+def tensor_function(full_name: str) -> Callable[..., object] | None:
+    return _defined(full_name) if (source := source_of(full_name)) and full_name in source.functions else None
+
+
+def vetted(kind: type, state: State | None) -> State | None:
+    for source in SOURCES.values():
+        state = None if state is None else source.vetted(kind, state)
+    return state
+
+
+def import_quietly(full_name: str) -> None:
+    """Import the library that a name is from, if it is a known one. The weights may be of use without it."""
+    with suppress(BadInput):
+        if source := source_of(full_name):
+            source.library()
+
+
+def _defined(full_name: str) -> Any:
+    """Only the library as a whole is imported, and a name counts only in the package that defines it."""
+    module, _, name = full_name.rpartition(".")
+    import_quietly(module)
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return found if not inspect.isclass(found) or f"{found.__module__}.".startswith(f"{module}.") else None
