@@ -44,7 +44,7 @@ class InternalError(BnfoldError):
 
 
 def owns_its_faults(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Make every failure of a public function a BnfoldError: whatever nobody foresaw is an InternalError."""
+    """Make a public function raise only BnfoldErrors: an unexpected exception becomes an InternalError."""
 
     @functools.wraps(function)
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -64,7 +64,7 @@ def owns_its_faults(function: Callable[_Arguments, _Result]) -> Callable[_Argume
 
 @contextmanager
 def blaming(what: str, advice: str = "", failure: type[BadInput] = BadInput) -> Iterator[None]:
-    """Foreign code can raise anything, or exit. Whatever it does becomes one message that starts with `what`."""
+    """Turn any exception or exit of other people's code into a BadInput whose message starts with `what`."""
     try:
         yield
     except BnfoldError:

@@ -1,3 +1,5 @@
+"""Pausing Python's garbage collector while a graph is built."""
+
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager

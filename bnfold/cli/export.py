@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 )
 @click.option("--metadata", metavar="KEY=VALUE", multiple=True, help="Add this to the file's metadata. Repeatable.")
 @tolerance_option
-@click.option("--fixed-batch", is_flag=True, help="Keep the batch size of the input shape, instead of leaving it open.")
+@click.option("--fixed-batch", is_flag=True, help="Keep the input shape's batch size, which is otherwise dynamic.")
 @click.option("--one-path", is_flag=True, help="Promise that every input takes the same path through Python's ifs.")
 @click.option("--opset", type=int, help="The ONNX opset to write.  [default: 18]")
 @click.option(
@@ -71,6 +71,6 @@ def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportRepor
 
 
 def _beside(checkpoint: Path) -> Path:
-    if checkpoint.is_dir():  # a hub's folder has dots in its name, as in resnet50.a1_in1k
+    if checkpoint.is_dir():  # not with_suffix, since a folder may be called resnet50.a1_in1k
         return Path(f"{checkpoint if checkpoint.stem.strip('.') else checkpoint.resolve()}.onnx")
     return checkpoint.with_suffix(".onnx")

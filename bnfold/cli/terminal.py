@@ -20,7 +20,7 @@ def say(text: str, style: str = "", err: bool = False, width: int | None = None)
     """Print one line. `style` has the words "bold", "dim" or a color, and shows only on a terminal."""
     encoding = (sys.stderr if err else sys.stdout).encoding
     line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
-    if width and len(line) > width:  # the two ends of a name or a sentence tell the most
+    if width and len(line) > width:  # cut out the middle, which says the least
         line = f"{line[: width // 2]}...{line[width // 2 + 3 - width :]}"
     click.secho(
         line, err=err, **{key: on for word in style.split() for key, on in _STYLES.get(word, {"fg": word}).items()}
@@ -50,12 +50,12 @@ def printing() -> Iterator[None]:
 
 
 def _give_up_on(stream: TextIO) -> None:
-    """Python would try once more to flush it at the exit, and change the status when that fails."""
+    """Send a stream to the null device. Python flushes it again at exit, and a failure would change the status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def fill_closed_streams() -> None:
-    """Otherwise the next file that is opened takes a closed stream's number, and gets what is printed."""
+    """Open the null device for each closed stream, or the next file opened would take its descriptor and output."""
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))
@@ -63,7 +63,7 @@ def fill_closed_streams() -> None:
 
 @contextmanager
 def stdout_kept_clean() -> Iterator[None]:
-    """What a user's model prints goes to stderr, from Python, from C or from a child process."""
+    """Send to stderr whatever the user's model prints, from Python, from C or from a child process."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -76,7 +76,7 @@ def stdout_kept_clean() -> Iterator[None]:
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """On a terminal, show the latest step that was logged, and a bar once a step says how far the whole job is."""
+    """On a terminal, show the latest log message, with a progress bar if its record has `done` and `total`."""
     if not sys.stderr.isatty():
         yield
         return

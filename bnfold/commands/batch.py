@@ -1,4 +1,4 @@
-"""Several models in one call: which they are, where each goes, and a failure that stops no other."""
+"""Several models in one call: finding them, naming their results, and going on after one fails."""
 
 import gc
 import logging
@@ -29,7 +29,7 @@ def for_each(
 ) -> FoldReport | BatchReport:
     """Give `job` each model and where its result goes."""
     if isinstance(model, str | os.PathLike):
-        # One model that goes into a folder counts too, so that the report keeps its form when a glob matches once.
+        # One model with an output folder is a batch too, so the report has the same form if a glob matches once.
         if _is_folder(model) or _is_folder(output):
             return _run_batch([model], output, job)
         output = output(Path(model)) if callable(output) else output
@@ -71,7 +71,7 @@ def _run_batch(models: list[PathLike], output: Output, job: Callable[[Path, Path
 
 
 def _sources(models: list[PathLike], will_write: bool) -> tuple[list[Path], list[Path]]:
-    """The models, each once, and apart from them the results that an earlier run left beside their sources."""
+    """The models without duplicates, and those that are skipped as results of an earlier run."""
     if not models or not all(isinstance(item, str | os.PathLike) for item in models):
         raise BadInput("a list of models must hold one or more paths")
     named = dict.fromkeys(map(Path, models))
@@ -90,7 +90,7 @@ def _models_in(folder: Path) -> list[Path]:
 
 
 def _targets(sources: list[Path], output: Output) -> list[Path | None]:
-    """In one folder, models that share a name keep as much of their own folders as tells them apart."""
+    """Where each result goes. Models with the same name keep the parent folders that tell them apart."""
     if output is None or callable(output):
         return [Path(output(source)) if output else None for source in sources]
     folder = Path(output)

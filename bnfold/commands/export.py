@@ -26,13 +26,15 @@ from bnfold.pytorch.checkpoints.architecture import MissingFlag
 from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
 from bnfold.pytorch.export.checked_export import CheckedExport, Exported, ExportOptions, MetadataLike, parse_metadata
 from bnfold.pytorch.export.exporters import DEFAULT_OPSET
-from bnfold.pytorch.export.inputs import NO_SHAPE, InputsLike, TypesLike, describe, with_types
+from bnfold.pytorch.export.inputs import NO_SHAPE, Input, InputsLike, TypesLike, describe, with_types
 from bnfold.pytorch.export.outputs import OutputsLike
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
 from bnfold.pytorch.recalibration.ranks import joined
 from bnfold.pytorch.recalibration.settle import settle
 from bnfold.reports import ExportReport, FoldReport, Shape, VerifyReport
 from bnfold.rewrite.options import OPTIONS, Options, flag_of
+
+Keywords = dict[str, Any]
 
 
 @owns_its_faults
@@ -80,7 +82,7 @@ def export(
     )
     target = None if output is None else Path(output)
     is_described = bool(parse_shapes(input_shapes)) or inputs is not None or recalibrate is not None
-    group = nullcontext() if recalibrate is None else joined()  # the data's own code may need it
+    group = nullcontext() if recalibrate is None else joined()  # the user's data loader may need the process group
     with hosting(), group, TemporaryDirectory(prefix="bnfold-") as folder:
         try:
             loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
@@ -99,22 +101,25 @@ def export(
             report = ExportReport(loaded.format, loaded.architecture, loaded.key, statistics, loaded.notes + advice)
             if statistics and statistics.rank:
                 return report
-            try:
-                result = exporting.run(described)
-                report = _with_graph(report, result)
-                if fold:
-                    has_values = any(item.has_values for item in described)
-                    folded, result = _fold(
-                        result, exporting, Path(folder), has_values, fold_options, tolerance=tolerance, seed=seed
-                    )
-                    report = replace(report, fold=folded)
-            except BnfoldError as failure:
-                failure.report = _with_findings(report, failure.report)
-                raise
-            report = replace(report, bytes=result.file.size, verification=result.verification)
-            if target is None:
-                return replace(report, model=ModelFile("the model", in_memory(result.model)).proto())
-            return replace(report, output=target, notes=report.notes + draft.publish())
+            return _convert(exporting, described, report, fold_options if fold else None, output is not None)
+
+
+def _convert(
+    exporting: CheckedExport, inputs: list[Input], report: ExportReport, fold_options: Keywords | None, to_file: bool
+) -> ExportReport:
+    try:
+        result = exporting.run(inputs)
+        report = _with_graph(report, result)
+        if fold_options is not None:
+            folded, result = _fold(result, exporting, any(item.uses_example for item in inputs), fold_options)
+            report = replace(report, fold=folded)
+    except BnfoldError as failure:
+        failure.report = _with_findings(report, failure.report)
+        raise
+    report = replace(report, bytes=result.file.size, verification=result.verification)
+    if not to_file:
+        return replace(report, model=ModelFile("the model", in_memory(result.model)).proto())
+    return replace(report, output=exporting.draft.target, notes=report.notes + exporting.draft.publish())
 
 
 def _check_fold_options(options: Mapping[str, object], fold: bool) -> None:
@@ -127,28 +132,24 @@ def _check_fold_options(options: Mapping[str, object], fold: bool) -> None:
 
 
 def _refuse_to_replace_another_kind(target: Path) -> None:
-    """Nobody can tell what the user's code reads: its own source, what that imports, settings, data."""
+    """The user's code may read any file, so to be safe only an ONNX file is ever overwritten."""
     with suppress(FileNotFoundError), target.open("rb") as file:
         if target.resolve().suffix.lower() != ".onnx" and file.read(1) not in (b"", b"\x08"):
             raise BadInput(f"cannot write {target}: that would overwrite a file that is no ONNX model")
 
 
 def _fold(
-    exported: Exported,
-    exporting: CheckedExport,
-    scratch: Path,
-    has_values: bool,
-    options: dict[str, Any],
-    **checking: Any,
+    exported: Exported, exporting: CheckedExport, uses_example: bool, options: Keywords
 ) -> tuple[FoldReport, Exported]:
-    plain, folded = scratch / "plain.onnx", scratch / "folded.onnx"
+    plain, folded = exporting.scratch / "plain.onnx", exporting.scratch / "folded.onnx"
     with drafting(plain) as copy:
         copy.write(exported.model)
         copy.publish()
     feeds = list(map(preprocessed(load(plain), Options(**options)).raw, exported.feeds))
-    shapes = {name: array.shape for name, array in feeds[0].items()}  # given these alone, it tries two batch sizes
+    shapes = {name: array.shape for name, array in feeds[0].items()}
+    inputs = feeds[0] if uses_example else None  # given only shapes, fold tries two batch sizes
+    checking = {"tolerance": exporting.options.tolerance, "seed": exporting.options.seed}
     try:
-        inputs = feeds[0] if has_values else None
         report = folding.fold(plain, folded, input_shapes=shapes, inputs=inputs, **options, **checking)
     except BnfoldError as failure:
         failure.args = (f"the export is sound, but `bnfold fold` fails on it: {failure}",)

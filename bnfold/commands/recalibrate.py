@@ -38,7 +38,7 @@ def recalibrate(
     The copy's state dict is written to `output`, or without one the copy is returned as `report.model`.
     In a torch.distributed process group, every rank must call this.
     """
-    with hosting(), joined():  # the data's own code may need the process group
+    with hosting(), joined():  # the user's data loader may need the process group
         loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
         stream = Data(data, loaded.module, samples, batch_size, seed)
         refuse_to_overwrite(output, *loaded.files, stream.file, *imported_files())

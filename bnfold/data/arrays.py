@@ -26,7 +26,7 @@ class StoredArray:
         if self.dtype.kind not in "biuf" or not self.shape:
             raise ValueError(f"it holds {self.dtype} of shape {list(self.shape)}, not rows of numbers")
         length, *row = self.shape
-        if self._by_column:  # its rows are scattered over the whole file
+        if self._by_column:  # in Fortran order, each row is spread over the whole file
             whole = self._read(self.shape[::-1]).T
             yield from (whole[start : start + count] for start in range(0, length, count))
         else:

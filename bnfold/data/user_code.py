@@ -1,4 +1,4 @@
-"""Finding the user's own code, and running it or PyTorch's without a traceback or a page of logs."""
+"""Importing the user's classes and functions, named as `file.py:name` or `package.module:name`."""
 
 import difflib
 import importlib
@@ -21,7 +21,7 @@ _borrowed_names: set[str] = set()  # in sys.modules
 
 @contextmanager
 def hosting() -> Iterator[None]:
-    """Silence the libraries, and afterwards undo what finding the user's code did to later imports."""
+    """Silence torch's logs and warnings, and afterwards restore `sys.path` and `sys.modules` from what `find` did."""
     path = list(sys.path)
     libraries = {logger: logger.level for logger in map(logging.getLogger, ("torch", "torch.onnx", "onnxscript"))}
     try:
@@ -38,7 +38,7 @@ def hosting() -> Iterator[None]:
 
 
 def import_from_working_folder() -> None:
-    """Python leaves it out for an installed command. It may be a download, so it is added only for the user's code."""
+    """Put the working folder on `sys.path`. It may hold untrusted files, so call this only to load the user's code."""
     sys.path.append(str(Path.cwd()))
 
 
@@ -89,7 +89,7 @@ def _is_defined_in(owner: object, value: object) -> bool:
 
 
 def imported_files() -> list[str | None]:
-    """The source of every module in use, which takes in the user's files and whatever they import."""
+    """The path of every imported module, including the user's files and whatever they import."""
     return [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
 
 
@@ -109,7 +109,7 @@ def _run_file(path: Path, for_workers: bool) -> ModuleType:
         return sys.modules[name]
     if for_workers and name not in sys.modules and "." not in path.stem:
         _borrowed_names.add(name)
-    else:  # no identifier, so that a file named like an imported module does not replace it
+    else:  # a name that no import can clash with, since the file may be called like a loaded module
         name = ".".join([*package, f"<{path.stem}>"])
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader

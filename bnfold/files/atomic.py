@@ -16,7 +16,7 @@ def refuse_to_overwrite(output: str | os.PathLike[str] | None, *inputs: object) 
     """Raise if `output` is one of the inputs, by whatever name. Inputs that are no paths are skipped."""
     for source in inputs:
         if output is not None and isinstance(source, str | os.PathLike):
-            with suppress(OSError):  # a file that is not there comes to no harm
+            with suppress(OSError):  # one of the two does not exist
                 if Path(output).samefile(source):
                     raise BadInput(f"cannot write {output}: that would overwrite the input {source}")
 
@@ -46,7 +46,7 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 
 
 def flush_before_replacing(draft: Path, target: Path) -> None:
-    """If there is something to lose, the new bytes reach the disk before the old ones go, and get their mode."""
+    """If `target` exists, sync the draft to disk so that a crash cannot lose both, and copy the permissions."""
     if target.exists():
         with draft.open("r+b") as file:
             os.fsync(file.fileno())

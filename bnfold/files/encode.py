@@ -15,7 +15,7 @@ from bnfold.files.structure import graphs_of
 from bnfold.graph.storage import every_graph
 from bnfold.graph.view import PRECISION_OF
 
-Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which may not be computed yet
+Piece = bytes | ir.TensorProtocol  # a tensor stands for its raw data, which is computed only when written
 _KEPT_WHOLE = (ir.ExternalTensor, ir.StringTensor)
 
 
@@ -33,7 +33,7 @@ def in_memory(model: ir.Model, extras: onnx.ModelProto | None = None) -> memoryv
     if not fits_in_one_file(model):
         raise BadInput("the model is over 2 GiB, so it cannot be returned in memory: give an output path")
     pieces = in_pieces(ir.external_data.load_to_model(model), extras)
-    buffer, start = np.empty(length(pieces), np.uint8).data, 0  # in huge pages, unlike bytes
+    buffer, start = np.empty(length(pieces), np.uint8).data, 0  # numpy allocates huge pages, which is faster
     for data in map(raw_data, pieces):
         buffer[start : start + len(data)] = data
         start += len(data)
@@ -44,7 +44,7 @@ def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path |
     """The bytes of the model's file. Serializing it whole would hold three more copies of the weights."""
     weights = model.graph.initializers
     large = {name: t for name, value in weights.items() if (t := value.const_value) and _is_own_piece(t)}
-    for name, tensor in large.items():  # onnx-ir is to write all about them but their data
+    for name, tensor in large.items():  # let onnx-ir serialize these tensors without their data
         header = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy())
         weights[name].const_value = ir.serde.TensorProtoTensor(header)
     proto = _to_proto(model, extras)

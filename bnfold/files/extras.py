@@ -1,4 +1,4 @@
-"""What onnx-ir would lose, refuse or add on a model's way through it."""
+"""The parts of a model that onnx-ir would drop, reject or add between loading and saving."""
 
 import onnx
 import onnx_ir as ir
@@ -16,7 +16,7 @@ def set_aside(proto: onnx.ModelProto, graphs: list[Body]) -> onnx.ModelProto:
     ):
         raise Malformed("sparse initializers with external data are not supported")
     inputs = {info.name: info for info in graph.input}
-    for info in graph.output:  # onnx-ir has one value for both, and would take the output's word for its type
+    for info in graph.output:  # for an input that is also an output, onnx-ir would keep only the output's type
         if info.name in inputs:
             info.type.CopyFrom(inputs[info.name].type)
     extras = onnx.ModelProto(training_info=proto.training_info)
@@ -38,12 +38,12 @@ def put_back(proto: onnx.ModelProto, extras: onnx.ModelProto) -> None:
     proto.graph.value_info.extend(extras.graph.value_info)
 
 
-def forget_invented_notes(model: ir.Model, graphs: list[Body]) -> None:
-    """onnx-ir gives each initializer a type and shape, which it would save as a note that the file never had."""
-    noted = {info.name for graph in graphs for info in graph.value_info}
+def drop_invented_value_info(model: ir.Model, graphs: list[Body]) -> None:
+    """onnx-ir gives each initializer a type and shape, and would save them as `value_info` that the file lacked."""
+    declared = {info.name for graph in graphs for info in graph.value_info}
     for graph in model.graphs() if len(graphs) > 1 else [model.graph]:
         for value in graph.initializers.values():
-            if not (value.name in noted or value.is_graph_input() or value.is_graph_output()):
+            if not (value.name in declared or value.is_graph_input() or value.is_graph_output()):
                 value.type = value.shape = None
 
 

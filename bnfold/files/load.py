@@ -1,4 +1,4 @@
-"""Reading an ONNX file, and refusing one that is not whole."""
+"""Reading an ONNX file, with a clear error if it is damaged or something else."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from bnfold import limits
 from bnfold.errors import BadInput, root_cause
 from bnfold.files import wire
 from bnfold.files.external import common_folder, external_tensors, find_data, relocate
-from bnfold.files.extras import forget_invented_notes, set_aside
+from bnfold.files.extras import drop_invented_value_info, set_aside
 from bnfold.files.structure import Malformed, check_structure, check_tensors, graphs_of
 from bnfold.garbage import collector_paused
 
@@ -33,7 +33,7 @@ _LOOKALIKES = {
     b"\x80": _ARCHIVE,
 }
 
-# onnx-ir warns about what it repairs or skips. Whatever matters of that is checked here.
+# onnx-ir logs warnings about what it repairs or skips. The cases that matter raise errors here.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
@@ -89,7 +89,7 @@ def load(model: ModelLike) -> Document:
 
 @collector_paused()
 def reopen(file: ModelFile, path: Path | None = None) -> Document:
-    """Parse a file anew. `path` says where its external data is to be looked for, if that is not yet known."""
+    """Parse a file again. `path` is where to look for its external data, unless `file` has found that already."""
     proto, weights = parsed = _parse(file)
     try:
         graphs = list(graphs_of(proto.graph, *proto.functions))
@@ -101,7 +101,7 @@ def reopen(file: ModelFile, path: Path | None = None) -> Document:
         for name, array in weights.items():
             if value := model.graph.initializers.get(name):
                 value.const_value = ir.Tensor(array, name=name)
-        forget_invented_notes(model, graphs)
+        drop_invented_value_info(model, graphs)
         check_structure(model, {tensor.values.name for tensor in extras.graph.sparse_initializer})
     except (Malformed, ir.serde.SerdeError, OSError) as error:
         raise BadInput(f"cannot read {file.name}: {root_cause(error)}") from None
@@ -111,7 +111,7 @@ def reopen(file: ModelFile, path: Path | None = None) -> Document:
 def _with_data_found(
     parsed: wire.Parsed, tensors: list[onnx.TensorProto], file: ModelFile, path: Path | None
 ) -> ModelFile:
-    """onnxruntime gets locations that start from one folder, and onnx-ir gets whole paths, which are now checked."""
+    """Resolve external data: to paths relative to one folder for onnxruntime, and absolute ones for onnx-ir."""
     home = path or (file.folder and file.folder / "model")
     if not home:
         raise Malformed("its external data is not loaded; pass the path of the file instead")
@@ -142,11 +142,11 @@ def _read(path: Path) -> memoryview:
 
 
 def _read_while_onnx_starts(file: BufferedReader, size: int) -> memoryview:
-    """onnx builds all its schemas on the first lookup, which takes as long as reading 40 MB."""
+    """Read on a thread while onnx builds its operator schemas, which takes as long as reading 40 MB."""
     buffer = np.empty(size, np.uint8).data  # numpy asks for huge pages, which halves the time
 
     def read_ahead() -> None:
-        with suppress(OSError):  # the read below meets it again
+        with suppress(OSError):  # the read below raises it again
             file.readinto(buffer)
 
     (reader := Thread(target=read_ahead)).start()
@@ -168,7 +168,7 @@ def _parse(file: ModelFile) -> wire.Parsed:
 
 
 def what_it_is(start: bytes) -> str:
-    """Completes "it is ..." for a file that could not be read, from its first few hundred bytes."""
+    """What an unreadable file seems to be, judged by its first bytes, as in "a gzip archive"."""
     if not start:
         return "empty"
     if start[8:10] == b'{"':  # safetensors

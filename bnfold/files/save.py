@@ -22,9 +22,10 @@ _SMALLEST_EXTERNAL_BYTES = 1024
 
 
 class Draft:
-    """A model on its way to `target`. It can be written and checked many times before it takes that name.
+    """A model in a scratch folder, where it can be written and checked many times before it replaces `target`.
 
-    No data file is ever replaced or deleted: two renames are not atomic, and a copy of a model may still use it.
+    An existing data file is never replaced or deleted: that could not be atomic together with the model's own file,
+    and a copy of the old model may still use it.
     """
 
     def __init__(self, target: Path, scratch: Path) -> None:
@@ -64,7 +65,7 @@ class Draft:
         return (f"{self._real.name}{f'.{number}' if number else ''}.data" for number in count())
 
     def _write_data(self, model: ir.Model) -> Path | None:
-        """Takes the first name that is free or holds these very weights, so that a second run adds no file."""
+        """Write the weights. They get the first name that is free or has the same content, so a rerun adds no file."""
         data = self._model.with_name(self._first_name(lambda path: not os.path.lexists(path)))
         _move_weights_out(model, data)
         if not data.exists():
@@ -95,7 +96,7 @@ def _is_copy(path: Path, original: Path) -> bool:
 
 
 class _CheckedTensor(ir.LazyTensor):
-    """onnx-ir writes with numpy's `tofile`, which says nothing when the end of an array does not fit on the disk."""
+    """A tensor that raises on a full disk. onnx-ir would use numpy's `tofile`, which can truncate in silence."""
 
     def tofile(self, file: Any) -> None:
         file.write(raw_data(self))

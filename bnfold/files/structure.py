@@ -1,4 +1,4 @@
-"""The little that any graph must satisfy. Real files fail onnx's checker and still run, so that is no gate."""
+"""Basic checks of a graph's structure. onnx's checker is too strict: many real files fail it and still run."""
 
 import math
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def graphs_of(*roots: Body) -> Iterator[Body]:
 
 
 def check_tensors(graph: onnx.GraphProto, file_bytes: int) -> None:
-    """Raises Malformed on an impossible one. Measuring the data would copy it, so that waits until it is used."""
+    """Check types and shapes only. Checking the length of the data would copy it, so that is done on first use."""
     for tensor in graph.initializer:
         if not tensor.data_type:
             raise Malformed(f"its tensor '{tensor.name}' has no type")

@@ -1,4 +1,4 @@
-"""Protobuf's wire format, as far as it takes to pass large weights by: protobuf would copy them at every step."""
+"""Just enough of protobuf's wire format to read and write large weights without the copies that protobuf makes."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ LARGE_BYTES = 2**14
 
 _VARINT, _DELIMITED = 0, 2  # wire types
 _LONGEST_VARINT = 10
-_MOST_FIELDS = 2**20  # in one message; protobuf is quicker over any further ones
+_MOST_FIELDS = 2**20  # to scan in one message; the rest is left to protobuf, which is faster
 _FLOATS: dict[int, str] = {
     onnx.TensorProto.FLOAT: "<f4",
     onnx.TensorProto.FLOAT16: "<f2",
@@ -38,7 +38,7 @@ class Parsed(NamedTuple):
 
 
 def parse(data: bytes | memoryview) -> Parsed:
-    """Raises protobuf's DecodeError, as protobuf gets all that is not understood here."""
+    """Take the large weights out, and let protobuf parse the rest. Raises its DecodeError."""
     raw: list[memoryview | None] = []  # for each initializer
 
     def tensor(content: memoryview) -> bytes:
@@ -78,12 +78,12 @@ def _is_plain(tensor: onnx.TensorProto, size: int) -> bool:
     fields = {field.name for field, _ in tensor.ListFields()} - {"data_location"}
     if fields != {"dims", "data_type", "name"} or tensor.data_location or tensor.data_type not in _FLOATS:
         return False
-    is_sized = min(tensor.dims) > 0 and len(tensor.dims) <= 32  # numpy takes no more axes everywhere
+    is_sized = min(tensor.dims) > 0 and len(tensor.dims) <= 32  # numpy's limit in some of its functions
     return is_sized and math.prod(tensor.dims) * np.dtype(_FLOATS[tensor.data_type]).itemsize == size
 
 
 def _split(message: memoryview, number: int) -> Iterator[memoryview]:
-    """In turns, a run of other fields and the content of one with this number. It begins and ends with a run."""
+    """Split a message at the fields with this number. Odd parts are their contents, even parts the bytes between."""
     start = position = 0
     for _ in range(_MOST_FIELDS):
         tag, content = _varint(message, position)

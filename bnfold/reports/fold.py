@@ -35,7 +35,7 @@ class Outcome:
     detail: str
     cause: str | None = None
     advice: str | None = None
-    spelled_out: bool = False  # a BatchNorm that the file has as a Mul and an Add
+    spelled_out: bool = False  # a BatchNorm that is decomposed into a Mul and an Add
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class FoldReport:
     layers_joined: int = 0
     layers_reordered: int = 0
     unmerged: tuple[Outcome, ...] = ()  # sums whose parallel branches stay apart
-    counted_at: Shapes = field(default_factory=dict)  # the sizes assumed for the multiplications, where they are open
+    counted_at: Shapes = field(default_factory=dict)  # the shapes assumed for dynamic inputs
     notes: tuple[str, ...] = ()
     verification: VerifyReport | None = None
     bench: BenchReport | None = None

@@ -7,6 +7,7 @@ from graphs import build, folded, left, save, session
 import bnfold
 from bnfold.commands.preprocessing import preprocessed
 from bnfold.files.load import load
+from bnfold.rewrite.options import Options
 
 MEAN, STD = np.array([123.7, 116.3, 103.5]), np.array([58.4, 57.1, 50.4])
 ALL = {"input_mean": MEAN, "input_std": STD, "reverse_channels": True}
@@ -63,7 +64,8 @@ def test_the_result_takes_raw_input(recipe, axis, remains, tmp_path):
     cooked = ((raw.swapaxes(axis, -1)[..., ::-1] - MEAN) / STD).swapaxes(axis, -1).astype(np.float32)
     (want,), (got,) = session(model).run(None, {"x0": cooked}), session(report.model).run(None, {"x0": raw})
     np.testing.assert_allclose(got, want, atol=2e-5 * np.abs(want).max())
-    np.testing.assert_allclose(preprocessed(load(model), MEAN, STD, True).raw({"x0": cooked})["x0"], raw, atol=1e-3)
+    options = Options(input_mean=MEAN, input_std=STD, reverse_channels=True)
+    np.testing.assert_allclose(preprocessed(load(model), options).raw({"x0": cooked})["x0"], raw, atol=1e-3)
     assert left(report) == remains
     assert report.model.graph.input == model.graph.input
 

@@ -19,7 +19,7 @@ SPEC = "--model file.py:Name, package.module:Name, torchvision:NAME or timm:NAME
 
 
 class MissingFlag(BadInput):
-    """Loading cannot go on. `knows_inputs` lets the same message ask for the input shape, if that is needed next."""
+    """Loading needs another flag. Unless the checkpoint `knows_inputs`, the message asks for their shape too."""
 
     def __init__(self, message: str, knows_inputs: bool = False) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""From whatever was saved to a module of our own: on the CPU, in float32 and in eval mode."""
+"""Loading any kind of checkpoint into a private module: on the CPU, in float32 and in eval mode."""
 
 import copy
 import io
@@ -159,7 +159,7 @@ def _ready(checkpoint: Checkpoint) -> Checkpoint:
         types = {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()} - {torch.float32}
         _resolve_lazy_views(module.cpu().float().eval())
         for layer in module.modules():
-            layer.training = False  # also where an override of train() would have it otherwise
+            layer.training = False  # some modules override train() to keep layers training
             _freeze_fake_quantization(layer)
     return replace(checkpoint, notes=tuple(f"weights in {dtype} are converted to float32" for dtype in types))
 

@@ -29,7 +29,7 @@ class Format(StrEnum):
 
 
 _RUN_CODE = (Format.TORCHSCRIPT, Format.PT2, Format.PICKLE)
-# The first record that an archive has decides: the other two have a data.pkl, or can have.
+# Records that identify an archive, in order of precedence: any of the three can have a data.pkl.
 _RECORDS = {"constants.pkl": Format.TORCHSCRIPT, "archive_format": Format.PT2, "data.pkl": Format.TORCH}
 
 
@@ -51,7 +51,7 @@ def read(path: Path, trust: bool, own_names: Mapping[str, object]) -> tuple[Form
         file.seek(0)
         pickle, torch_readers = pickle_module(trust, own_names), vars(serialization)
         advice = "" if trust or kind is Format.SAFETENSORS else f"It is damaged, or needs {TRUST}"
-        # Not torch.load, which would judge the file again, and might hand it to TorchScript.
+        # torch.load would detect the format again, and might run the file as TorchScript.
         with blaming(f"cannot read {path} as a {kind} file", advice):
             match kind:
                 case Format.SAFETENSORS:

@@ -22,12 +22,12 @@ _DATA = (type(None), int, float, str, bytes, torch.Tensor, torch.Size, torch.dty
 
 
 def _layer_class(*_: object, **__: object) -> NoReturn:
-    """In place of a class that a model keeps from its construction, as ResNet does its `_norm_layer`."""
+    """Replaces a layer class that a model stores as an attribute, as ResNet does with `_norm_layer`."""
     raise BadInput(f"the saved module builds layers while it runs, which needs {TRUST}")
 
 
 class Rebuilder:
-    """`own_names` are those of the file that `--model` names."""
+    """`own_names` are the globals of the file that `--model` names."""
 
     def __init__(self, own_names: Mapping[str, object]) -> None:
         self._own_names = own_names
@@ -57,7 +57,7 @@ class Rebuilder:
         return _layer_class if self._layer(name) else registry.tensor_function(name) or item
 
     def _note(self, item: object, result: Any) -> Any:
-        """Before its contents are rebuilt, since they may refer back to it."""
+        """Record a container before its contents are rebuilt, since they may refer back to it."""
         self._originals.append(item)
         self._done[id(item)] = result
         return result

@@ -1,4 +1,4 @@
-"""Loading every weight of a state dict into a module, or none."""
+"""Loading a state dict into a module, with an error if any weight is missing or left over."""
 
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Mapping
@@ -44,7 +44,7 @@ def load(module: nn.Module, tensors: Mapping[str, Any], architecture: str) -> No
     )
     if len(state) < len(tensors):
         raise BadInput("the checkpoint has some tensors twice, with and without `module.`: save only one set")
-    # Layers convert what their older versions saved. Weights that have today's names need no converting.
+    # Without version metadata, layers convert old names. That is wanted only if some names are missing.
     state._metadata = own._metadata if shapes(state).keys() >= shapes(own).keys() else None  # type: ignore[attr-defined]
     what = f"the weights do not fit {architecture}"
     try:
@@ -98,7 +98,7 @@ def _with_masks_applied(tensors: Mapping[str, Any], own_names: Container[str]) -
 
 
 def _make_room_for_statistics(module: nn.Module, names: Container[str]) -> None:
-    """Recalibration gives statistics to a layer with track_running_stats=False, which then has to take them back."""
+    """Let layers with track_running_stats=False load the statistics that recalibration has saved for them."""
     for name, layer in module.named_modules():
         is_saved = plain(f"{name}.running_mean").lstrip(".") in names
         if isinstance(layer, _BatchNorm) and is_saved:

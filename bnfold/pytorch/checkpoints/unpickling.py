@@ -24,7 +24,7 @@ from bnfold.pytorch.checkpoints.architecture import TRUST
 from bnfold.pytorch.checkpoints.sources import registry
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-# These would be inert like any other name. But no honest checkpoint has them, and the user should know.
+# These could not run either, but only a malicious checkpoint names them, so the user is told.
 _ALARMING = ("os", "posix", "nt", "sys", "subprocess", "builtins.eval", "builtins.exec", "builtins.__import__")
 _LAZY_VIEWS = {"neg": torch._neg_view, "conj": torch.conj}
 
@@ -58,7 +58,7 @@ class Placeholder(nn.Module):
         pass
 
     def __call__(self, *_: object, **__: object) -> None:
-        """A pickle can call what it has built."""
+        """Ignore the call, which a pickle may make on any object that it has built."""
 
 
 def origin(item: object) -> str | None:
@@ -73,16 +73,16 @@ def placeholder_for(name: str) -> type[Placeholder]:
 
 class _Sealed:
     def __setstate__(self, state: object) -> None:
-        """A pickle that tries to change the class itself calls this unbound, and fails."""
+        """Makes a pickle fail if it sets attributes on the class itself, since this is then called without `self`."""
 
 
 def _maker(make: Callable[..., object]) -> type:
-    """A class, as pickle needs one, whose only power is to return what `make` does."""
+    """Wrap a function in a class, which some pickle opcodes require. Calling the class only calls `make`."""
     return type("Maker", (_Sealed,), {"__new__": lambda _, *args, **kwargs: make(*args, **kwargs)})
 
 
 def _exactly(kind: type, value: Any) -> Any:
-    """Given anything else, torch would look for a `__torch_function__` on it, and hand that a real function."""
+    """Require an exact type. On any other object torch would call `__torch_function__`, passing a real function."""
     if type(value) is not kind:
         raise pickle.UnpicklingError(f"expected {kind.__name__}, not {type(value).__name__}")
     return value
@@ -179,7 +179,7 @@ class _Inert(pickle.Unpickler):
 
 
 def own_layer(own_names: Mapping[str, object], full_name: str) -> type[nn.Module] | None:
-    """A layer of the user's file. Its name alone decides, since a training script saves it as part of `__main__`."""
+    """A layer class from the user's file, matched by name alone, since training scripts save it under `__main__`."""
     found = own_names.get(full_name.rpartition(".")[2])
     is_layer = isinstance(found, type) and issubclass(found, nn.Module)
     return found if is_layer and not registry.layer(full_name) else None  # type: ignore[return-value]

@@ -49,7 +49,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def gather(content: object, wanted: str | None = None) -> list[Weights]:
-    """Every module and every dictionary of tensors in a checkpoint, at any depth, once each or as `wanted`."""
+    """Every module and dictionary of tensors, at any depth. One with two keys is listed again only if `wanted`."""
     found: list[Weights] = []
     seen: set[int] = set()
     queue = deque([("", content)])
@@ -60,7 +60,7 @@ def gather(content: object, wanted: str | None = None) -> list[Weights]:
         seen.add(id(item))
         item = unwrapped(item) if isinstance(item, nn.Module) else item
         if isinstance(item, Placeholder) and not (isinstance(item.state, dict) and "_modules" in item.state):
-            item = vars(item)  # not its arguments: a layer among them is not the model, which the call might build
+            item = vars(item)  # not its arguments: a layer passed to a constructor is only a part of the model
         if isinstance(item, nn.Module):
             with blaming("the saved module is damaged"):
                 tensors = item.state_dict()
@@ -114,7 +114,7 @@ def only(candidates: list[Weights]) -> Weights:
 
 
 def likely_choice(found: list[Weights]) -> list[str]:
-    """What `only` will ask once the architecture is known, if the largest sets are alike."""
+    """A hint to pass --key, if the largest sets of weights have the same layout and so will all fit the model."""
     layouts = [shapes(weights.tensors) for weights in found]
     twice = [layout for layout in sorted(layouts, key=len)[-3:] if layouts.count(layout) > 1]
     if not twice or 2 * len(twice[-1]) < max(map(len, layouts)):
@@ -142,7 +142,7 @@ def best_for(module: nn.Module, found: list[Weights]) -> Weights:
             candidates.append((fit, part, whole))
     best = max(fit for fit, _, _ in candidates)
     if not best[0]:
-        return max(found, key=lambda weights: len(weights.tensors))  # for loading to say what is wrong
+        return max(found, key=lambda weights: len(weights.tensors))  # loading it will name the mismatch
     winners = [(part, whole) for fit, part, whole in candidates if fit == best]
     part, whole = only([part for part, _ in winners]), winners[0][1]
     if others := len(shapes(whole.tensors)) - len(shapes(part.tensors)):

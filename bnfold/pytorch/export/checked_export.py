@@ -1,4 +1,4 @@
-"""The most general ONNX model that agrees with PyTorch: with an open batch if that works, by either exporter."""
+"""Exporting until a model agrees with PyTorch: with each exporter, first with a dynamic batch and then without."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ from bnfold.files.save import Draft
 from bnfold.graph.interface import fed_inputs
 from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.export.exporters import exporters_for, to_onnx
-from bnfold.pytorch.export.inputs import Input, with_open_batch
+from bnfold.pytorch.export.inputs import Input, with_dynamic_batch
 from bnfold.pytorch.export.outputs import Outputs, OutputsLike
 from bnfold.pytorch.export.samples import Sample, Sampler
 from bnfold.pytorch.signature import Signature, Tensors
@@ -72,30 +72,30 @@ class CheckedExport:
 
     def __init__(self, checkpoint: Checkpoint, options: ExportOptions, draft: Draft, scratch: Path) -> None:
         check_tolerance(options.tolerance)
-        self._checkpoint, self._options, self._draft, self._scratch = checkpoint, options, draft, scratch
+        self._checkpoint, self.options, self.draft, self.scratch = checkpoint, options, draft, scratch
         self._exporters = exporters_for(checkpoint, options.opset, options.one_path)
         outputs = Outputs(options.outputs, checkpoint.conventions.output_names)
         self._sampler = Sampler(Signature(checkpoint.module), outputs, options.seed)
 
     def run(self, inputs: list[Input]) -> Exported:
         notes = _batch_dependence(self._checkpoint.module)
-        metadata = {**self._checkpoint.conventions.prepare(inputs[0].shape), **self._options.metadata}
-        opened = inputs if self._options.fixed_batch else with_open_batch(inputs)
+        metadata = {**self._checkpoint.conventions.prepare(inputs[0].shape), **self.options.metadata}
+        dynamic = inputs if self.options.fixed_batch else with_dynamic_batch(inputs)
         try:
-            result = self._first_success(opened, metadata, notes)
+            result = self._first_success(dynamic, metadata, notes)
         except BnfoldError as failure:
-            if opened is inputs:
+            if dynamic is inputs:
                 raise
             result = self._first_success(inputs, metadata, notes)
             cause = re.split(r"\. |; ", str(failure))[0]
-            notes.append(f"the batch size is fixed at {inputs[0].shape[0]}, because an open one fails ({cause})")
+            notes.append(f"the batch size is fixed at {inputs[0].shape[0]}, because a dynamic one fails ({cause})")
         return replace(result, notes=(*notes, *result.notes))
 
     def check(self, model: ir.Model, feeds: list[Feeds], expected: list[Feeds]) -> Exported:
         """Put a model into the draft, and raise unless it agrees with PyTorch."""
         log.info("checking against PyTorch")
-        file = self._draft.write(model)
-        verification = check_against(file, feeds, expected, self._options.tolerance)
+        file = self.draft.write(model)
+        verification = check_against(file, feeds, expected, self.options.tolerance)
         verification.require()
         return Exported(model, file, feeds, expected, verification)
 
@@ -105,7 +105,7 @@ class CheckedExport:
         for exporter in self._exporters:
             log.info("converting to ONNX")
             try:
-                model = to_onnx(exporter, self._checkpoint, inputs, samples, self._options.opset, self._scratch)
+                model = to_onnx(exporter, self._checkpoint, inputs, samples, self.options.opset, self.scratch)
                 model.metadata_props.update(metadata)
                 feeds = [_feeds(model, sample) for sample in samples]
                 result = self.check(model, feeds, [_arrays(sample.outputs) for sample in samples])
@@ -113,15 +113,15 @@ class CheckedExport:
                 if self._sampler.is_random and isinstance(failure, CheckFailed):
                     raise CouldNotVerify(_RANDOM) from None
                 if isinstance(failure, CouldNotVerify) and getattr(failure.report, "tensors_compared", None):
-                    raise  # the samples show nothing, whichever exporter is used
+                    raise  # the samples give no evidence, so another exporter cannot help
                 failures.append(failure)
             else:
                 return replace(result, notes=tuple(map(_type_note, self._sampler.guessed_types(inputs, samples[0]))))
-        raise max(failures, key=lambda failure: failure.report is not None)  # one that got as far as the check
+        raise max(failures, key=lambda failure: failure.report is not None)  # prefer a failed check, which says more
 
 
 def _feeds(model: ir.Model, sample: Sample) -> Feeds:
-    """The exporters drop an input that the model does not use."""
+    """The sample's inputs, less those that the exporter has dropped as unused."""
     used = {value.name for value in fed_inputs(model.graph)}
     return _arrays({name: tensor for name, tensor in sample.inputs.items() if name in used})
 

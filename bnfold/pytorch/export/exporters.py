@@ -68,7 +68,7 @@ def to_onnx(
     exporter: Exporter, checkpoint: Checkpoint, inputs: list[Input], samples: list[Sample], opset: int, scratch: Path
 ) -> ir.Model:
     """The model, whose weights may lie in `scratch`."""
-    # Sizes of 1 get special treatment in a trace, and the second sample has none that is open.
+    # Exporters specialize on sizes of 1. In the second sample, no dynamic dimension is 1.
     sample, what = samples[1], f"PyTorch cannot export {checkpoint.architecture} to opset {opset}"
     # When they fail, both print the whole graph: dynamo to stderr, and the tracer from C++ to the real stdout.
     with blaming(what), torch.no_grad(), redirect_stderr(io.StringIO()), patch.object(torch._C, "_jit_onnx_log"):
@@ -78,12 +78,12 @@ def to_onnx(
     _keep_outputs(model, list(sample.outputs), what)
     _drop_exporter_details(model)
     declare_output_shapes(model, samples)
-    if not checkpoint.conventions.names_batch and all(set(_open_axes(item)) <= {0} for item in inputs):
-        _drop_size_names(model.graph)
+    if not checkpoint.conventions.names_the_batch_dimension and all(set(_dynamic_axes(item)) <= {0} for item in inputs):
+        _drop_dimension_names(model.graph)
     return model
 
 
-def _open_axes(item: Input) -> dict[int, str]:
+def _dynamic_axes(item: Input) -> dict[int, str]:
     return {axis: size for axis, size in enumerate(item.shape) if isinstance(size, str)}
 
 
@@ -109,7 +109,7 @@ def _trace(
         opset_version=opset,
         input_names=list(sample.inputs),
         output_names=names,
-        dynamic_axes={item.name: _open_axes(item) for item in inputs},
+        dynamic_axes={item.name: _dynamic_axes(item) for item in inputs},
     )
     return ir.load(path)
 
@@ -126,7 +126,7 @@ def _dynamo(module: nn.Module, inputs: list[Input], sample: Sample, opset: int, 
         opset_version=opset,
         input_names=list(sample.inputs),
         output_names=list(sample.outputs),
-        dynamic_shapes=(tuple(map(_open_axes, inputs)),),
+        dynamic_shapes=(tuple(map(_dynamic_axes, inputs)),),
     )
     model: ir.Model = program.model
     optimizer.inline(model)
@@ -145,14 +145,14 @@ def _keep_outputs(model: ir.Model, names: list[str], what: str) -> None:
         passes.RemoveUnusedNodesPass()(model)
 
 
-def _drop_size_names(graph: ir.Graph) -> None:
+def _drop_dimension_names(graph: ir.Graph) -> None:
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
 
 
 def _drop_exporter_details(model: ir.Model) -> None:
-    """The wrapper's name, and metadata: that has stack traces, with the user's paths."""
+    """Remove the wrapper module from all names, and the metadata, whose stack traces show the user's paths."""
     passes.ClearMetadataAndDocStringPass()(model)
     for graph in model.graphs():
         values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]

@@ -1,4 +1,4 @@
-"""What a model takes: from the command line, or else from what the checkpoint remembers."""
+"""The names, shapes and types of a model's inputs: from the user, or else from the checkpoint."""
 
 import os
 import re
@@ -29,38 +29,40 @@ _TYPE_NAMES |= {"float": torch.float32, "long": torch.int64}
 
 @dataclass(frozen=True)
 class Input:
-    """A word in `shape` is an open dimension. `example` gives valid values for integers."""
+    """A string in `shape` names a dynamic dimension. `example` gives valid values for integers."""
 
     name: str
     shape: Shape
     example: Tensor | None = None
-    dtype: torch.dtype | None = None  # None if nothing says
-    is_real: bool = False  # whether its floats mean anything too
+    dtype: torch.dtype | None = None  # None if unknown
+    is_realistic: bool = False  # whether a float example has real values, and not only the right shape
     usual_sizes: tuple[int, ...] = ()  # a shape that the model is known to take
 
     @property
-    def has_values(self) -> bool:
-        """Whether random numbers will not do."""
-        return self.example is not None and (self.is_real or not self.example.is_floating_point())
+    def uses_example(self) -> bool:
+        """Whether samples are drawn from the example's values, because random ones may be invalid."""
+        return self.example is not None and (self.is_realistic or not self.example.is_floating_point())
 
 
 def describe(checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | None, fallback: object) -> list[Input]:
     """The model's inputs, in the order of its parameters. `fallback` is a batch of data, if there is one."""
-    first, *others = _shaped(checkpoint, shapes, inputs, fallback)
-    if not first.has_values and (values := checkpoint.conventions.input_values) is not None:
-        first = replace(first, example=values, dtype=values.dtype, is_real=True)
+    first, *others = _given_or_stored(checkpoint, shapes, inputs, fallback)
+    if not first.uses_example and (values := checkpoint.conventions.input_values) is not None:
+        first = replace(first, example=values, dtype=values.dtype, is_realistic=True)
     return [first, *others]
 
 
-def _shaped(checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | None, fallback: object) -> list[Input]:
+def _given_or_stored(
+    checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | None, fallback: object
+) -> list[Input]:
     signature = Signature(checkpoint.module)
     named = partial(_named, signature=signature, first_name=checkpoint.conventions.input_name)
     given = [Input(name or "", shape) for name, shape in parse_shapes(shapes)]
     if inputs is not None:
         arrays = read_arrays(inputs) if isinstance(inputs, str | os.PathLike) else inputs
-        known = [replace(item, is_real=True) for item in _from_example(arrays)]
+        known = [replace(item, is_realistic=True) for item in _from_example(arrays)]
     else:
-        known = _from_example(fallback) or _remembered(checkpoint)
+        known = _from_example(fallback) or _stored_in(checkpoint)
     if not given and not known:
         several = f", once for each of {', '.join(signature.required)}" if len(signature.required) > 1 else ""
         raise BadInput(NO_SHAPE + several)
@@ -74,15 +76,15 @@ def _shaped(checkpoint: Checkpoint, shapes: ShapesLike, inputs: InputsLike | Non
     return given
 
 
-def with_open_batch(inputs: list[Input]) -> list[Input]:
+def with_dynamic_batch(inputs: list[Input]) -> list[Input]:
     """The first dimension is the batch, in every input where it has the size that it has in the first."""
     first = inputs[0].shape[:1]
     if not first or isinstance(first[0], str):
         return inputs
-    return [_opened(item) if item.shape[:1] == first else item for item in inputs]
+    return [_with_named_batch(item) if item.shape[:1] == first else item for item in inputs]
 
 
-def _opened(item: Input) -> Input:
+def _with_named_batch(item: Input) -> Input:
     is_fixed = all(isinstance(size, int) for size in item.shape)
     sizes = tuple(map(int, item.shape)) if is_fixed else item.usual_sizes
     return replace(item, shape=("batch", *item.shape[1:]), usual_sizes=sizes)
@@ -92,17 +94,17 @@ def _named(inputs: list[Input], signature: Signature, first_name: str) -> list[I
     given = [item.name for item in inputs]
     names = signature.name(given if first_name in given else [given[0] or first_name, *given[1:]])
     by_name = {
-        name: replace(item, name=name, shape=_worded(item.shape, name, is_alone=len(inputs) == 1))
+        name: replace(item, name=name, shape=_with_symbols(item.shape, name, is_alone=len(inputs) == 1))
         for name, item in zip(names, inputs, strict=True)
     }
     return [by_name[name] for name in signature.order(names)]
 
 
-def _worded(shape: Shape, name: str, is_alone: bool) -> Shape:
-    """A word of its own for each dimension that is open without one. Equal words mean equal sizes."""
-    words = _IMAGE_AXES if len(shape) == 4 and is_alone else ["batch", *(f"{name}_{n}" for n in range(1, len(shape)))]
+def _with_symbols(shape: Shape, name: str, is_alone: bool) -> Shape:
+    """Name each anonymous dynamic dimension. The names differ, since equal names would mean equal sizes."""
+    symbols = _IMAGE_AXES if len(shape) == 4 and is_alone else ["batch", *(f"{name}_{n}" for n in range(1, len(shape)))]
     is_nameless = [isinstance(size, str) and (not size.isidentifier() or size == "None") for size in shape]
-    return tuple(word if nameless else size for size, word, nameless in zip(shape, words, is_nameless, strict=False))
+    return tuple(word if nameless else size for size, word, nameless in zip(shape, symbols, is_nameless, strict=False))
 
 
 def _with_example(given: Input, known: Input) -> Input:
@@ -112,7 +114,7 @@ def _with_example(given: Input, known: Input) -> Input:
         isinstance(a, str) or a == b for a, b in zip(given.shape[1:], sizes[1:], strict=True)
     ):
         return replace(known, name=given.name, shape=given.shape)
-    if known.is_real:
+    if known.is_realistic:
         raise BadInput(f"'{given.name}' has the shape {list(sizes)} in --inputs, which --input-shape contradicts")
     return replace(given, example=known.example, dtype=known.dtype)
 
@@ -130,12 +132,12 @@ def _from_example(example: Any) -> list[Input]:
     return [Input(name, tuple(t.shape), t, t.dtype, usual_sizes=tuple(t.shape)) for name, t in tensors]
 
 
-def _remembered(checkpoint: Checkpoint) -> list[Input]:
+def _stored_in(checkpoint: Checkpoint) -> list[Input]:
     module: Any = checkpoint.module
     if program := checkpoint.program:
         user_inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-        words: dict[str, str] = {}
-        return [_from_symbolic(node.meta["val"], words) for node in user_inputs]
+        symbols: dict[str, str] = {}
+        return [_from_symbolic(node.meta["val"], symbols) for node in user_inputs]
     if isinstance(module, torch.jit.ScriptModule):
         types: list[Any] = [value.type() for value in list(module.graph.inputs())[1:]]
         if all(kind.kind() == "TensorType" and kind.sizes() for kind in types):  # it was traced
@@ -144,10 +146,10 @@ def _remembered(checkpoint: Checkpoint) -> list[Input]:
     return _from_example(checkpoint.conventions.example)
 
 
-def _from_symbolic(value: Any, words: dict[str, str]) -> Input:
-    """`words` collects a readable name for each of the program's symbols, such as s27."""
+def _from_symbolic(value: Any, symbols: dict[str, str]) -> Input:
+    """`symbols` collects a readable name for each of the program's symbols, such as s27."""
     shape = tuple(
-        size if isinstance(size, int) else words.setdefault(str(size), f"size_{len(words)}" if axis else "batch")
+        size if isinstance(size, int) else symbols.setdefault(str(size), f"size_{len(symbols)}" if axis else "batch")
         for axis, size in enumerate(value.shape)
     )
     sizes = tuple(size if isinstance(size, int) else size.node.hint or 2 for size in value.shape)
@@ -177,7 +179,7 @@ def _parse_type(kind: object) -> torch.dtype:
 
 
 def _typed(item: Input, dtype: torch.dtype) -> Input:
-    if item.example is None or not item.has_values:
+    if item.example is None or not item.uses_example:
         return replace(item, dtype=dtype, example=None)
     if not (example := item.example.to(dtype)).to(item.example.dtype).equal(item.example):
         raise BadInput(f"the example values of '{item.name}' do not fit its --input-type")

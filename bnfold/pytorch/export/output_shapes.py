@@ -1,11 +1,11 @@
-"""Declaring each size of an output: as a number if it is fixed, and as `batch` where that is what it is."""
+"""Declaring each dimension of an output: as a number if it is static, or by the input dimension that it follows."""
 
 import onnx_ir as ir
 
 from bnfold.graph.interface import fed_inputs
 from bnfold.pytorch.export.samples import Sample
 
-# The operators whose output has a size that follows the values of some inputs, and the places of those.
+# Operators whose output shape depends on the values of some inputs, with the positions of those inputs.
 _SIZED_BY = {
     **dict.fromkeys("Compress ConstantOfShape If Loop NonMaxSuppression NonZero Range Unique".split(), slice(0, None)),
     **dict.fromkeys("Expand Pad Reshape Resize Slice Split SplitToSequence Tile TopK Upsample".split(), slice(1, None)),
@@ -14,24 +14,25 @@ _SIZED_BY = {
 
 
 def declare_output_shapes(model: ir.Model, samples: list[Sample]) -> None:
-    """The exporters leave open what they cannot infer, under names such as `Gemm12_dim_0`."""
-    words = {tuple(sample.sizes[word] for sample in samples): word for word in samples[0].sizes}
+    """The exporters make dynamic whatever they cannot infer, under names such as `Gemm12_dim_0`."""
+    symbols = {tuple(sample.sizes[symbol] for sample in samples): symbol for symbol in samples[0].sizes}
     unpredictable = _sized_by_values(model.graph)
-    # A size that is an open one divided by a stride changes for sure only if that doubles, and may then stay at 1.
+    # A dimension may be a dynamic one divided by a stride. It counts as static only if the samples have doubled the
+    # dynamic one and it stayed the same, at more than 1.
     inner = {str(size) for value in fed_inputs(model.graph) for size in (value.shape or ())[1:]}
-    strided = [sizes for sizes, word in words.items() if word in inner]
+    strided = [sizes for sizes, symbol in symbols.items() if symbol in inner]
     has_doubled, least_fixed = all(max(sizes) >= 2 * min(sizes) for sizes in strided), 2 if strided else 1
     for value in model.graph.outputs:
         shapes = [sample.outputs[value.name or ""].shape for sample in samples]
         if len(set(map(len, shapes))) > 1:
-            continue  # squeeze() does that
+            continue  # the rank varies, as after squeeze()
         seen = list(zip(*shapes, strict=True))
         inferred = value.shape if value.shape is not None and len(value.shape) == len(seen) else [None] * len(seen)
         dims: list[int | str] = []
         for axis, (known, sizes) in enumerate(zip(inferred, seen, strict=True)):
             is_shown = has_doubled and sizes[0] >= least_fixed and value not in unpredictable
             is_fixed = len(set(sizes)) == 1 and (is_shown or known == sizes[0])
-            dims.append(sizes[0] if is_fixed else words.get(sizes, f"{value.name}_{axis}"))
+            dims.append(sizes[0] if is_fixed else symbols.get(sizes, f"{value.name}_{axis}"))
         value.shape = ir.Shape(dims)
 
 

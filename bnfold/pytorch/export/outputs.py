@@ -27,7 +27,7 @@ class Outputs:
         """For each output of the file, its place among the tensors of `result`."""
         own = list(named_tensors(result))
         names = [*self._usual_names[: len(own)], *own[len(self._usual_names) :]]
-        names = [f"{name}_out" if name in inputs else name for name in names]  # ONNX has one space of names
+        names = [f"{name}_out" if name in inputs else name for name in names]  # inputs and outputs share a namespace
         if not self._wanted:
             return {name: place for place, name in enumerate(names)}
         known = {str(place): place for place in range(len(names))} | {name: n for n, name in enumerate(names)}

@@ -1,4 +1,4 @@
-"""What PyTorch computes on inputs of several sizes: the truth that an exported model is held to."""
+"""Sample inputs of several sizes with PyTorch's outputs: the reference for checking an exported model."""
 
 import math
 from contextlib import suppress
@@ -36,12 +36,14 @@ class Sampler:
         self.is_random = False
 
     def draw(self, inputs: list[Input], hints: list[str]) -> list[Sample]:
-        """At least two samples, between which every open dimension changes. `hints` explain a failure."""
-        words = [word for item in inputs for word in item.shape if isinstance(word, str)]
-        batches = [word for word in words if any(item.shape[:1] == (word,) for item in inputs)]
-        others = [word for word in words if word not in batches]
-        usual = {word: size for item in inputs for word, size in zip(item.shape, item.usual_sizes, strict=False)}
-        guesses = [{word: usual.get(word, guess[word]) for word in words} for guess in first_guesses(batches, others)]
+        """At least two samples, between which every dynamic dimension changes. `hints` explain a failure."""
+        symbols = [symbol for item in inputs for symbol in item.shape if isinstance(symbol, str)]
+        batches = [symbol for symbol in symbols if any(item.shape[:1] == (symbol,) for item in inputs)]
+        others = [symbol for symbol in symbols if symbol not in batches]
+        usual = {symbol: size for item in inputs for symbol, size in zip(item.shape, item.usual_sizes, strict=False)}
+        guesses = [
+            {symbol: usual.get(symbol, guess[symbol]) for symbol in symbols} for guess in first_guesses(batches, others)
+        ]
         counters = self._batches_tracked()
         try:
             first = self._first_that_runs(inputs, guesses, real=True)
@@ -58,7 +60,7 @@ class Sampler:
         changed, *optional = variations(first.sizes, batches)
         samples = [first, self._first_that_runs(inputs, changed)]
         if others:  # to tell an output's fixed sizes from those that change only in steps
-            optional.append([first.sizes | {word: 2 * first.sizes[word] for word in others}])
+            optional.append([first.sizes | {symbol: 2 * first.sizes[symbol] for symbol in others}])
         for choices in optional:
             with suppress(BadInput):
                 samples.append(self._first_that_runs(inputs, choices))
@@ -67,7 +69,7 @@ class Sampler:
         return samples
 
     def guessed_types(self, inputs: list[Input], sample: Sample) -> list[str]:
-        """The inputs that are float32 for want of a word from the user, though the model takes integers too."""
+        """The inputs that are float32 only by default, though the model also runs on integers there."""
         guessed = []
         for name in (item.name for item in inputs if item.dtype is None):
             with suppress(BadInput):
@@ -109,7 +111,7 @@ class Sampler:
         example, dtype = item.example, item.dtype or torch.float32
         if not 0 < 4 * math.prod(shape) <= limits.GENERATED_INPUT_BYTES:
             raise BadInput(f"an input of shape {list(shape)} is empty or over 1 GiB: change --input-shape")
-        if example is not None and item.has_values:
+        if example is not None and item.uses_example:
             if real and example.shape == shape:
                 return example
             # The example's own values are valid ones, whether they are pixels, indices or flags.

@@ -34,7 +34,7 @@ class Group:
         """The named device. Where that is a kind of accelerator, each process on a machine takes its own."""
         device = torch.device(name)
         if self.size > 1 and device.type != "cpu" and device.index is None:
-            count = torch.get_device_module(device).device_count() or 1  # a launcher may show each process only one
+            count = torch.get_device_module(device).device_count() or 1  # a process may see only one
             return torch.device(device.type, int(os.environ.get("LOCAL_RANK", self.rank)) % count)
         return device
 

@@ -91,7 +91,7 @@ def import_quietly(full_name: str) -> None:
 
 
 def _defined(full_name: str) -> Any:
-    """Only the library as a whole is imported, and a name counts only in the package that defines it."""
+    """Look a name up, importing only the library's top level. A class that a module merely imports is ignored."""
     module, _, name = full_name.rpartition(".")
     import_quietly(module)
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)

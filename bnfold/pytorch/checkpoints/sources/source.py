@@ -21,18 +21,18 @@ class Conventions:
     """How a library's users feed a model, and what they expect of its export."""
 
     example: object = None
-    example_notes: tuple[str, ...] = ()  # for a user who does not choose another shape
+    example_notes: tuple[str, ...] = ()  # shown unless the user gives a shape
     input_name: str = ""
-    input_values: torch.Tensor | None = None  # those that the first input is made of, if they are known
+    input_values: torch.Tensor | None = None  # the values to draw the first input from, if they are known
     output_names: tuple[str, ...] = ()
-    names_batch: bool = True  # in the file, where no other size is open
+    names_the_batch_dimension: bool = True  # if False, a dynamic batch has no name in an otherwise static file
     # Readies the module for the shape of its first input, and gives the file's metadata.
     prepare: Callable[[Shape], Mapping[str, str]] = lambda shape: {}
 
 
 class Source:
     name: str  # of the package
-    # What a pickle may name without --trust: see rebuilding.py for what none of them may be able to do.
+    # What a pickle may refer to without --trust. The docstring of rebuilding.py says what makes an entry safe.
     layers: tuple[str, ...] = ()  # packages, of which only the nn.Module classes count
     helpers: tuple[str, ...] = ()  # other classes, which layers keep instances of
     functions: tuple[str, ...] = ()

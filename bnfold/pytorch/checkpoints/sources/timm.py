@@ -25,7 +25,7 @@ class Timm(Source):
     functions = tuple(f"timm.layers.activations.{name}" for name in _ACTIVATIONS.split())
 
     def vetted(self, kind: type, state: State) -> State | None:
-        # It alone leads to `forward_intermediates`, where some networks call whatever their `layer_names` lists.
+        # Only this class calls `forward_intermediates`, where some networks call any method named in `layer_names`.
         return None if kind.__name__ == "FeatureGetterNet" else state
 
     def named(self, name: str, folder: Path | None, arguments: Arguments) -> Architecture:
@@ -53,7 +53,7 @@ class Timm(Source):
 
 
 def refuse_loading(arguments: object) -> None:
-    """A config.json can choose a network and its sizes, and no more."""
+    """Refuse arguments from a config.json that would download, open or compile something."""
     for key, value in entries(arguments):
         is_size = key.endswith(("_size", "_sizes"))  # such as pretrained_window_sizes
         if value and not is_size and any(word in key for word in _LOADING_WORDS):

@@ -13,7 +13,7 @@ from bnfold.pytorch.checkpoints.sources.source import Source, State
 
 _PRUNING = "PruningContainer Identity RandomUnstructured L1Unstructured RandomStructured LnStructured CustomFromMask"
 _ACTIVATIONS = "celu elu glu hardsigmoid hardswish hardtanh leaky_relu mish relu relu6 selu sigmoid silu softmax tanh"
-# These get or set whichever attributes they hold the names of.
+# These call getattr or setattr with the names that are stored in these attributes.
 _NAME_HOLDERS = {
     nn.RNNBase: ("_flat_weights_names", "_all_weights"),
     BasePruningMethod: ("_tensor_name",),
@@ -38,7 +38,7 @@ class Torch(Source):
     )
 
     def vetted(self, kind: type, state: State) -> State | None:
-        # The first holds source code. The second answers any key with the attribute of that name, such as __class__.
+        # A GraphModule holds source code. A ParameterDict returns any attribute by name, even __class__.
         if issubclass(kind, torch.fx.GraphModule | nn.ParameterDict) or "all_weights" in state:
             return None
         holders = (key for holder, keys in _NAME_HOLDERS.items() if issubclass(kind, holder) for key in keys)
@@ -49,7 +49,7 @@ class Torch(Source):
 
 
 def _weight_names(names: object) -> Any:
-    """The name of a weight, or lists of such as tuples, which nothing can change later. None for anything else."""
+    """The names, frozen into tuples, if they all look like those of weights. Otherwise None."""
     if isinstance(names, list | tuple):
         return inner if all(inner := tuple(map(_weight_names, names))) else None
     return names if isinstance(names, str) and re.fullmatch(r"([a-z]\w*_)?(weight|bias)(_\w+)?", names) else None

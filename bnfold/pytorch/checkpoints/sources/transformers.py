@@ -83,7 +83,7 @@ class Transformers(Source):
         self, kind: Any, folder: Path, config: object, may_leave_weights: bool, /, **arguments: object
     ) -> nn.Module:
         with TemporaryDirectory() as scratch, _offline_and_silent(), blaming(f"transformers cannot load {folder}"):
-            # It gets the settings that were checked. In their own folder, they could send it to another file.
+            # Pass a copy of the checked config, since in its own folder it could redirect to another file.
             Path(scratch, "config.json").write_text(json.dumps(config))
             module, found = kind.from_pretrained(
                 folder,

@@ -64,7 +64,7 @@ class Ultralytics(Source):
             input_name="images",
             input_values=torch.linspace(0, 1, 256),
             output_names=("output0", "output1"),
-            names_batch=False,  # its loader takes a name there to mean that any height and width will do
+            names_the_batch_dimension=False,  # its loader takes a name there to mean that any height and width will do
             prepare=partial(self._prepare, module, list(example.shape[2:])),
         )
 
@@ -73,11 +73,11 @@ class Ultralytics(Source):
         return tasks is not None and isinstance(item, tasks.BaseModel)
 
     def _prepare(self, module: Any, trained_size: list[int], shape: Shape) -> dict[str, str]:
-        is_open = any(isinstance(size, str) for size in shape[2:])
+        is_dynamic = any(isinstance(size, str) for size in shape[2:])
         batch = shape[0] if shape and isinstance(shape[0], int) else 1
         with blaming("cannot read the Ultralytics checkpoint"):
             head, library = module.model[-1], self.library()
-            head.dynamic = is_open  # otherwise its anchors are constants
+            head.dynamic = is_dynamic  # otherwise its anchors are constants
             facts = {
                 "author": "Ultralytics",
                 "version": library.__version__,
@@ -86,9 +86,9 @@ class Ultralytics(Source):
                 "task": getattr(module, "task", None) or library.nn.tasks.guess_model_task(module) or "detect",
                 "head": type(head).__name__,
                 "batch": batch,
-                "imgsz": trained_size if is_open else list(shape[2:]),
+                "imgsz": trained_size if is_dynamic else list(shape[2:]),
                 "names": library.nn.autobackend.check_class_names(module.names),
-                "args": {"batch": batch, "dynamic": is_open, "nms": None},
+                "args": {"batch": batch, "dynamic": is_dynamic, "nms": None},
                 "channels": shape[1],
                 "end2end": getattr(module, "end2end", False),
                 "kpt_shape": getattr(head, "kpt_shape", None),
@@ -103,7 +103,7 @@ def _stride(module: Any) -> int:
 
 def _set_export_mode(module: Any, defaults: Mapping[str, object]) -> None:
     if defaults["nms"] is None and hasattr(module, "end2end"):
-        module.end2end = False  # where `nms` has three values, the head that needs none is used only on request
+        module.end2end = False  # as in these releases' own export, the NMS-free head is off by default
     head = module.model[-1]
     head.export, head.format, head.max_det = True, "onnx", defaults["max_det"]
     head.shape = None  # YOLO computes its anchors anew. RT-DETR keeps the saved ones, as it does in its own loader
