@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from bnfold.check.inputs import Feeder, Sample
+from bnfold.check.inputs.feeder import Feeder, Sample
+from bnfold.check.properties import Tolerances, check_tolerance, properties_of
 from bnfold.check.runtime import LoadFailed, RunFailed, Runtime
-from bnfold.check.runtime.pieces import Program
-from bnfold.check.tolerance import Tolerances, check_tolerance
-from bnfold.check.traits import traits_of
+from bnfold.check.subgraphs import Program
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.errors import CheckFailed
 from bnfold.files.load import Document
@@ -34,7 +33,7 @@ class Checking:
 
 
 class Baseline:
-    """A snapshot, taken before the graph is edited. Nothing is run until it is asked for."""
+    """The original as it was before any edit. Nothing is run until it is asked for."""
 
     def __init__(
         self,
@@ -42,14 +41,14 @@ class Baseline:
         analysis: Analysis,
         checking: Checking,
         thorough: bool = False,
-        more_landmarks: Mapping[str, Sequence[float]] = {},
+        more_thresholds: Mapping[str, Sequence[float]] = {},
     ) -> None:
         graph = document.model.graph
         self.file, self.runtime = document.file, checking.runtime
         self.outputs = list(dict.fromkeys(str(value.name) for value in graph.outputs))
-        self.traits = traits_of(document.model, analysis)
-        self.tolerances = Tolerances(self.traits, checking.tolerance)
-        self._feeder = Feeder(graph, analysis, checking.input_shapes, checking.inputs, checking.seed, more_landmarks)
+        self.properties = properties_of(document.model, analysis)
+        self.tolerances = Tolerances(self.properties, checking.tolerance)
+        self._feeder = Feeder(graph, analysis, checking.input_shapes, checking.inputs, checking.seed, more_thresholds)
         self._thorough = thorough
 
     @cached_property
@@ -62,8 +61,11 @@ class Baseline:
         return list(self._feeder.samples(self.runtime.open(self.file), self._thorough))
 
     def on_samples(self, task: Callable[[list[Sample]], T]) -> T:
-        """Do a task with samples that the original accepts. Finding those takes a run of its own, so it can wait."""
-        if not self._feeder.is_guessing:
+        """Do a task with samples that the original accepts.
+
+        Finding out which it accepts takes an extra run. That is skipped if the first guess is likely to be right.
+        """
+        if not self._feeder.may_be_refused:
             with suppress(LoadFailed, RunFailed):
                 return task(list(self._feeder.samples(None, self._thorough)))
         samples = self._accepted_samples

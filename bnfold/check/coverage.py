@@ -5,14 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import onnx
 from onnx import helper
 
-from bnfold.check.runtime import Feeds, Runtime
-from bnfold.check.runtime.pieces import Program
-from bnfold.files.load import ModelFile
+from bnfold.check.runtime import Feeds
+from bnfold.check.subgraphs import Program
 from bnfold.files.structure import Body
 
 
@@ -31,18 +29,8 @@ class Place:
         return f"the {self.attribute or 'body'} of '{self.holder}'"
 
 
-@dataclass(frozen=True)
-class _Profiling(Runtime):
-    folder: str = ""
-
-    def _options(self, file: ModelFile) -> Any:
-        options = super()._options(file)
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(self.folder, "profile"))
-        return options
-
-
 def coverage(program: Program, samples: Sequence[Feeds]) -> dict[Place, bool]:
-    """For each place, whether it ran. Each gets a node of its own, which onnxruntime's profile then names or not."""
+    """For each place, whether it ran. A marker node is added to each, and looked for in onnxruntime's profile."""
     if not any(place.attribute for place, _ in _places(program.parsed.proto)):
         return {place: True for place, _ in _places(program.parsed.proto)}
     model = program.parsed.whole()
@@ -52,7 +40,7 @@ def coverage(program: Program, samples: Sequence[Feeds]) -> dict[Place, bool]:
         body.node.append(helper.make_node("Constant", [], [f"{mark} in"], value=zero))
         body.node.append(helper.make_node("Neg", [f"{mark} in"], [mark], mark))
     with TemporaryDirectory(prefix="bnfold-") as folder:
-        runtime = _Profiling(program.runtime.custom_ops, folder=folder)
+        runtime = replace(program.runtime, profile_prefix=Path(folder, "profile"))
         session = runtime.open(replace(program.file, source=model.SerializeToString()))
         try:
             for sample in samples:

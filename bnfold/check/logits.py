@@ -1,24 +1,23 @@
-"""The tensors just before a model's last Softmax, ArgMax and the like, which can hide a fault from its outputs."""
+"""The logits of two models: the inputs of a last Softmax, ArgMax and the like, which can hide a fault from outputs."""
 
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from bnfold.algebra.dims import Shape, Symbolic
-from bnfold.check.traits import JUMPS, RANDOM, Traits
-from bnfold.graph.nodes import BATCHNORM, op, operand, required
-from bnfold.graph.operators import Tag, has, tagged
+from bnfold.check.properties import TensorProperties
+from bnfold.graph.nodes import BATCHNORM, op, required
+from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import PRECISION_OF
 
-_CURVES = frozenset({"Clip", "Exp", "HardSigmoid", "Log", "LogSoftmax", "Sigmoid", "Softmax", "Sqrt", "Tanh"})
-_SELECTORS = frozenset({"Compress", "Gather", "GatherElements", "GatherND"})  # these may select nothing
-_MOVERS = tagged(Tag.RESHAPE) | {"Identity"}
 
-
-def pair_heads(
-    original: ir.Graph, other: ir.Graph, traits: Mapping[str, Traits], other_traits: Mapping[str, Traits]
+def pair_logits(
+    original: ir.Graph,
+    other: ir.Graph,
+    properties: Mapping[str, TensorProperties],
+    other_properties: Mapping[str, TensorProperties],
 ) -> dict[str, str]:
-    """For each such tensor, its name in the other model. They are found by walking back from the outputs in step.
+    """For each of the original's logits, its name in the other model, found by walking back from both models' outputs.
 
     The parts of a concatenated output count too, since large ones would hide a fault in small ones.
     """
@@ -33,31 +32,34 @@ def pair_heads(
         if node.op_type != twin.op_type or len(node.inputs) != len(twin.inputs):
             continue
         pairs = [(a, b) for a, b in zip(node.inputs, twin.inputs, strict=True) if a and b and b.producer() is not None]
-        if op(node) in ("Add", "Mul", "Sum") and len({op(a.producer()) for a, _ in pairs}) < len(pairs):
+        if (has(node, Tag.COMMUTATIVE) or op(node) == "Sum") and len({op(a.producer()) for a, _ in pairs}) < len(pairs):
             pairs = [(a, b) for a, b in pairs if a.name == b.name]  # the operands may have changed places
         waiting += pairs
-        for a, b in pairs if _is_head(node, traits) or (op(node) == "Concat" and node in last) else ():
-            own, others = traits[str(a.name)], other_traits[str(b.name)]
+        if not _hides_faults(node, properties) and not (op(node) == "Concat" and node in last):
+            continue
+        for a, b in pairs:
+            own, others = properties[str(a.name)], other_properties[str(b.name)]
             is_float = a.producer() is not None and own.is_data and own.dtype == others.dtype in PRECISION_OF
             # ArgMax(Softmax(x)) equals ArgMax(x), though their inputs differ.
-            is_alike = (op(_maker(a)) in _CURVES) == (op(_maker(b)) in _CURVES)
+            is_alike = has(_maker(a), Tag.COMPRESSES) == has(_maker(b), Tag.COMPRESSES)
             if is_float and is_alike and _may_match(own.shape, others.shape):
                 found[str(a.name)] = str(b.name)
     return found
 
 
-def _is_head(node: ir.Node, traits: Mapping[str, Traits]) -> bool:
-    if op(node) in _SELECTORS:
-        return traits[str(required(node, 1).name)].is_data
+def _hides_faults(node: ir.Node, properties: Mapping[str, TensorProperties]) -> bool:
+    if has(node, Tag.GATHERS):  # which may select nothing
+        return properties[str(required(node, 1).name)].is_data
     if op(node) == "Cast":
-        return traits[str(node.outputs[0].name)].dtype not in PRECISION_OF
-    return op(node) in _CURVES | JUMPS | RANDOM
+        return properties[str(node.outputs[0].name)].dtype not in PRECISION_OF
+    return has(node, Tag.COMPRESSES, Tag.DISCONTINUOUS, Tag.RANDOM)
 
 
 def _maker(value: ir.Value) -> ir.Node | None:
-    """The node that computes a tensor's numbers, past those that only move them, which tools write in many ways."""
-    while op(node := value.producer()) in _MOVERS and node is not None and (source := operand(node, 0)):
-        value = source
+    """The node that computes a tensor's numbers. Reshapes are skipped, as exporters write them in many ways."""
+    node = value.producer()
+    while node is not None and (has(node, Tag.RESHAPE) or op(node) == "Identity"):
+        node = required(node).producer()
     return node
 
 

@@ -1,19 +1,53 @@
-"""Running another model's very file as its users will, with onnxruntime's optimizer on."""
+"""Comparing a model's outputs from end to end: with the original's, or with what another program computed."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from bnfold.check.baseline import Baseline
-from bnfold.check.compare import Experiment, compare
-from bnfold.check.compare.findings import Finding
-from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Tensors
-from bnfold.files.load import ModelFile
-from bnfold.reports.verify import Role
+from bnfold.check.compare.comparison import Experiment, compare
+from bnfold.check.compare.findings import Finding, doubt, verdict
+from bnfold.check.properties import Tolerances, properties_of
+from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Runtime, Tensors
+from bnfold.check.subgraphs import Program
+from bnfold.errors import CouldNotVerify
+from bnfold.files.load import ModelFile, reopen
+from bnfold.graph.analysis import Analysis
+from bnfold.reports.verify import Role, VerifyReport
 
-# Each channel is judged closely elsewhere. Of a thousand logits some are small by chance, and would call for an
-# experiment every time.
+# Among a thousand logits some are tiny by chance, and would call for a noise experiment every time. Other steps of
+# each check judge the channels closely.
 _CHANNEL_LEEWAY = 100
-_BEYOND_FUSION = 10  # times the tolerance, as fused kernels round in their own ways
+_FUSION_LEEWAY = 10  # times the tolerance, as the optimizer's fused kernels round differently
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The model that is compared with the original. It takes and gives tensors by the original's names."""
+
+    file: ModelFile
+    runtime: Runtime
+    names: Mapping[str, str] = field(default_factory=dict)  # its own names for them, where these differ
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.file, self.runtime)
+
+    def name(self, name: str) -> str:
+        return self.names.get(name, name)
+
+    def renamed(self, samples: Sequence[Tensors]) -> list[Tensors]:
+        return [{self.name(name): array for name, array in sample.items()} for sample in samples]
+
+    def run(self, outputs: Collection[str], samples: Sequence[Tensors], cuts: Collection[str] = ()) -> list[Tensors]:
+        """Compute any tensors. The `cuts` are read from the samples."""
+        subgraph = self.program.subgraph(dict.fromkeys(map(self.name, outputs)), set(map(self.name, cuts)))
+        return [{name: each[self.name(name)] for name in outputs} for each in subgraph.run(self.renamed(samples))]
+
+    def run_file(self, outputs: Collection[str], samples: Sequence[Feeds], optimize: bool) -> list[Tensors]:
+        """Load and run the very file, as its users will."""
+        session = replace(self.runtime, optimize=optimize, pools_memory=False).open(self.file)
+        return [{name: each[self.name(name)] for name in outputs} for each in map(session.run, self.renamed(samples))]
 
 
 def compare_outputs(
@@ -21,46 +55,57 @@ def compare_outputs(
 ) -> list[Finding]:
     roles: dict[str, Role] = dict.fromkeys(baseline.outputs, "output")
     tolerances = replace(baseline.tolerances, channel_leeway=_CHANNEL_LEEWAY)
-    return compare(roles, wanted, got, tolerances, Experiment(baseline.program.piece(roles), samples, wanted))
+    return compare(roles, wanted, got, tolerances, Experiment(baseline.program.subgraph(roles), samples, wanted))
 
 
 def compare_optimized(
-    baseline: Baseline,
-    file: ModelFile,
-    samples: Sequence[Feeds],
-    wanted: Sequence[Tensors],
-    inputs: Mapping[str, str] = {},
-    outputs: Mapping[str, str] = {},
+    baseline: Baseline, candidate: Candidate, samples: Sequence[Feeds], wanted: Sequence[Tensors]
 ) -> list[Finding] | None:
-    """None if the run settles nothing: the model is random, the miss is slight, or the original fares no better.
+    """Compare the outputs with onnxruntime's optimizer on. Raises RunFailed if only the original runs that way.
 
-    `inputs` and `outputs` give the other model's names, where they differ. Raises RunFailed if it does not run.
+    None if that settles nothing: the model is random, the miss is slight, or the optimizer changes the original too.
     """
-    runtime = replace(baseline.runtime, optimize=True, pools_memory=False)
-
-    def of_original() -> list[Tensors] | None:
-        try:
-            return list(map(runtime.open(baseline.file).run, samples))
-        except (LoadFailed, RunFailed):
-            return None
-
-    feeds = [{inputs.get(name, name): array for name, array in sample.items()} for sample in samples]
     try:
-        results = list(map(runtime.open(file).run, feeds))
+        got = candidate.run_file(baseline.outputs, samples, optimize=True)
     except (LoadFailed, RunFailed) as failure:
-        list(map(baseline.runtime.open(file).run, feeds))  # a failure with it off too is the plainer one to report
-        if of_original() is None:
+        candidate.run_file(baseline.outputs, samples, optimize=False)  # if this fails too, it is the plainer error
+        if _optimized_original(baseline, samples) is None:
             return None
         raise RunFailed(f"with its optimizer on, {failure}") from None
-    if baseline.program.is_random:  # only pieces draw the same numbers
+    if baseline.program.is_random:  # the file's random nodes have no seeds
         return None
-    got = [{name: result[outputs.get(name, name)] for name in baseline.outputs} for result in results]
     findings = compare_outputs(baseline, samples, wanted, got)
-    if not (failed := [finding.comparison for finding in findings if not finding.comparison.passed]):
+    failed = [finding.comparison for finding in findings if not finding.comparison.passed]
+    if not failed:
         return findings
-    usual = replace(baseline.tolerances, explicit=None)
-    if all(each.error <= _BEYOND_FUSION * max(each.tolerance, usual.of(each.tensor)) for each in failed):
+    default = replace(baseline.tolerances, explicit=None)
+    if all(each.error <= _FUSION_LEEWAY * max(each.tolerance, default.of(each.tensor)) for each in failed):
         return None
-    own = of_original()
-    is_fair = own and all(finding.comparison.passed for finding in compare_outputs(baseline, samples, wanted, own))
-    return findings if is_fair else None
+    own = _optimized_original(baseline, samples)
+    return findings if own and verdict(compare_outputs(baseline, samples, wanted, own), samples) else None
+
+
+def _optimized_original(baseline: Baseline, samples: Sequence[Feeds]) -> list[Tensors] | None:
+    try:
+        return Candidate(baseline.file, baseline.runtime).run_file(baseline.outputs, samples, optimize=True)
+    except (LoadFailed, RunFailed):
+        return None
+
+
+def check_against(
+    file: ModelFile, samples: list[Feeds], expected: list[Tensors], tolerance: float | None = None
+) -> VerifyReport:
+    """Compare a model's outputs with those of another program, such as PyTorch. The noise experiment uses the model."""
+    model = reopen(file).model
+    tolerances = Tolerances(properties_of(model, Analysis(model)), tolerance)
+    roles: dict[str, Role] = dict.fromkeys(expected[0], "output")
+    del model  # onnxruntime is about to need the memory
+    try:
+        got = list(map(Runtime().open(file).run, samples))
+        whole = Program(file, Runtime()).subgraph(roles)
+        # The experiment seeds the random nodes, so its run without noise must be seeded too.
+        plain = whole.run(samples) if whole.program.is_random else got
+        findings = compare(roles, expected, got, tolerances, Experiment(whole, samples, plain))
+    except CouldNotVerify as failure:
+        return VerifyReport("different" if isinstance(failure, RunFailed) else "could not verify", str(failure))
+    return verdict(findings, samples, doubt(findings, is_strict=False))

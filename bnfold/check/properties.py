@@ -1,51 +1,31 @@
-"""What checking needs to know about each tensor of a model, noted by name so that it outlasts the graph's edits."""
+"""The properties of each tensor that checking needs, kept by name so that they outlast the graph's edits."""
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from bnfold.algebra.dims import Shape
+from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import attribute, op, operand, reads_only_shape, roots, subgraphs, walk
-from bnfold.graph.operators import Tag, has
+from bnfold.graph.nodes import attribute, op, reads_only_shape, roots, subgraphs, walk
+from bnfold.graph.operators import Tag, has, tagged
 from bnfold.graph.view import PRECISION_OF
-
-RANDOM = frozenset("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split())
-# A rounding error in the input of one of these can change its output altogether.
-JUMPS = frozenset(
-    """ArgMax ArgMin Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual
-    NonMaxSuppression NonZero QuantizeLinear Round Sign TopK""".split()
-)
-_PACKERS = frozenset("Optional SequenceConstruct SequenceEmpty SequenceInsert SplitToSequence ZipMap".split())
-_UNPACKERS = frozenset("ConcatFromSequence OptionalHasElement SequenceAt SequenceLength".split())
-# The inputs whose numbers decide how large an operator's output is, or how long it runs.
-_SIZE_INPUTS = {
-    "ConstantOfShape": (0,),
-    "Expand": (1,),
-    "Loop": (0,),
-    "OneHot": (1,),
-    "Pad": (1,),
-    "Range": (0, 1, 2),
-    "Resize": (1, 2, 3),
-    "Tile": (1,),
-    "Upsample": (1,),
-}
-# Their outputs grow with their inputs, unlike those of the other discontinuous operators.
-_ROUNDERS = frozenset({"Ceil", "Floor", "Round"})
 
 
 @dataclass(frozen=True)
-class Traits:
+class TensorProperties:
     dtype: ir.DataType = ir.DataType.UNDEFINED
     shape: Shape | None = None
     is_constant: bool = False
     is_packed: bool = False  # it may be a sequence, a map or an optional
-    is_data: bool = False  # it follows the inputs' numbers, and not only their shapes
-    tolerance: float = 0.0  # that of the coarsest type that it was computed through
-    jumps: bool = False  # it was computed through one of JUMPS
-    rankings: frozenset[int | None] = frozenset()  # how many items each TopK or the like before it picks, if known
-    discontinuous_reader: tuple[str, int] | None = None  # such an operator that reads its floats, and as which input
+    is_data: bool = False  # it depends on the inputs' values, and not only on their shapes
+    tolerance: float = 0.0  # the default for the least precise type on the way to it
+    is_discontinuous: bool = False  # there is a discontinuous operator on the way to it
+    rankings: frozenset[int | None] = frozenset()  # the k of each TopK before it; None for an unknown count
+    discontinuous_reader: tuple[str, int] | None = None  # an operator and input index, if one such reads it
     sets_size: bool = False  # see `size_setters`
 
     @property
@@ -61,53 +41,61 @@ def sources_of(node: ir.Node, model: ir.Model) -> list[ir.Value]:
     return [value for value in (*node.inputs, *(v for body in bodies for v in body.outputs)) if value]
 
 
-def _is_jump(node: ir.Node, analysis: Analysis) -> bool:
+def _is_discontinuous(node: ir.Node, analysis: Analysis) -> bool:
     if op(node) == "Cast":
         return not analysis.info(node.outputs[0]).dtype.is_floating_point()
-    return op(node) in JUMPS or has(node, Tag.RANDOM)
+    return has(node, Tag.DISCONTINUOUS, Tag.RANDOM)
 
 
-def traits_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Traits]:
-    """The traits of the model's inputs and of all that its nodes compute, in order."""
-    found: dict[ir.Value, Traits] = {}
+def properties_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, TensorProperties]:
+    """The properties of the model's inputs and of all that its nodes compute, in order."""
+    found: dict[ir.Value, TensorProperties] = {}
 
-    def stored_or_fed(value: ir.Value) -> Traits:
+    def stored_or_fed(value: ir.Value) -> TensorProperties:
         info, is_data = analysis.info(value), not value.is_initializer()
         tolerance = _tolerance(info.dtype) * is_data
-        return found.setdefault(value, Traits(info.dtype, info.shape, not is_data, False, is_data, tolerance))
+        return found.setdefault(value, TensorProperties(info.dtype, info.shape, not is_data, False, is_data, tolerance))
 
     for node in (node for root in reversed(roots(model)) for node in walk(root)):
         sources = [found.get(value) or stored_or_fed(value) for value in sources_of(node, model)]
         read = sources[1:] if reads_only_shape(node, 0) else sources
         data = [source for source in read if source.is_data]
         tolerance = max((source.tolerance for source in data), default=0.0)
-        jumps = any(source.jumps for source in data) or bool(tolerance and _is_jump(node, analysis))
+        is_discontinuous = any(source.is_discontinuous for source in data) or bool(
+            tolerance and _is_discontinuous(node, analysis)
+        )
         rankings = frozenset(_ranking(node, analysis)).union(*(source.rankings for source in data))
-        is_packed = op(node) in _PACKERS or (op(node) not in _UNPACKERS and any(s.is_packed for s in sources))
-        for index, source in enumerate(node.inputs if _is_jump(node, analysis) else ()):
+        is_packed = node.op_type in tagged(Tag.PACKS)  # ZipMap is not in the default domain
+        is_packed |= not has(node, Tag.UNPACKS) and any(source.is_packed for source in sources)
+        for index, source in enumerate(node.inputs if _is_discontinuous(node, analysis) else ()):
             if source and found[source].is_data and found[source].dtype in PRECISION_OF:
                 found[source] = replace(found[source], discontinuous_reader=(node.op_type, index))
         for value in node.outputs:
             info = analysis.info(value)
-            found[value] = Traits(
+            found[value] = TensorProperties(
                 info.dtype,
                 info.shape,
                 is_constant=analysis.is_constant(value),
                 is_packed=is_packed,
                 is_data=bool(data) or has(node, Tag.RANDOM),
                 tolerance=max(tolerance, _tolerance(info.dtype)),
-                jumps=jumps,
+                is_discontinuous=is_discontinuous,
                 rankings=rankings,
             )
     for value in size_setters(model.graph) & found.keys():
         if found[value].is_data:
             found[value] = replace(found[value], sets_size=True)
-    return defaultdict(Traits, {value.name: traits for value, traits in found.items() if value.name})
+    return defaultdict(TensorProperties, {value.name: properties for value, properties in found.items() if value.name})
 
 
 def size_setters(graph: ir.Graph) -> set[ir.Value]:
     """The tensors in which large numbers can make a later tensor large, such as the scales of a Resize."""
-    waiting = [operand(node, index) for node in walk(graph) for index in _SIZE_INPUTS.get(op(node), ())]
+    waiting: list[ir.Value | None] = []
+    for each in walk(graph):
+        if op(each) in ("ConstantOfShape", "Loop", "Range"):
+            waiting += each.inputs[:1]
+        if has(each, Tag.REPEATS, Tag.RESIZE):
+            waiting += each.inputs[1:]
     found: set[ir.Value] = set()
     while waiting:
         value = waiting.pop()
@@ -115,7 +103,9 @@ def size_setters(graph: ir.Graph) -> set[ir.Value]:
             continue
         found.add(value)
         node = value.producer()
-        if node is not None and (op(node) not in JUMPS or op(node) in _ROUNDERS):
+        # A truth value or an index stays small whatever it is computed from, but a rounded number does not.
+        is_bounded = has(node, Tag.COMPARISON) or (has(node, Tag.DISCONTINUOUS) and not has(node, Tag.ELEMENTWISE))
+        if node is not None and not is_bounded:
             waiting += (source for index, source in enumerate(node.inputs) if not reads_only_shape(node, index))
     return found
 
@@ -130,3 +120,23 @@ def _ranking(node: ir.Node, analysis: Analysis) -> list[int | None]:
     shape = analysis.shape(node.outputs[0])
     length = shape[attribute(node, "axis", -1) % len(shape)] if shape else None
     return [length if isinstance(length, int) else None]
+
+
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise BadInput(f"the tolerance must be a finite number of 0 or more, not {tolerance}")
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    properties: Mapping[str, TensorProperties]
+    explicit: float | None  # --tolerance
+    channel_leeway: float = 1  # a channel may be this many times further off than a whole tensor
+
+    def of(self, tensor: str) -> float:
+        default = self.properties[tensor].tolerance or PRECISION_OF[ir.DataType.FLOAT].tolerance
+        return default if self.explicit is None else self.explicit
+
+    def is_binding(self, tensor: str) -> bool:
+        """Whether rounding is no excuse for missing it. After a discontinuous operator, it always can be."""
+        return self.explicit is not None and not self.properties[tensor].is_discontinuous

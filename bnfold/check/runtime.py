@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from threading import Timer
 from typing import Any
 
@@ -17,7 +18,7 @@ Feeds = dict[str, Array]
 Tensors = dict[str, Any]  # arrays, or the lists and dicts that stand for sequences and maps
 Libraries = Iterable[str | os.PathLike[str]]
 
-_SILENT = 4  # every failure arrives as an exception too
+_SILENT = 4  # onnxruntime need not log its errors, since it raises them too
 
 
 class LoadFailed(CouldNotVerify):
@@ -33,7 +34,8 @@ class Runtime:
     custom_ops: tuple[str | os.PathLike[str], ...] = ()
     optimize: bool = False
     threads: int = 0  # all cores
-    pools_memory: bool = True  # which pays only in a session that runs many times
+    pools_memory: bool = True  # onnxruntime's arena, which pays off only in a session that runs many times
+    profile_prefix: Path | None = None  # where onnxruntime writes a profile, if it should
 
     def open(self, file: ModelFile) -> "Session":
         options, data = self._options(file), bytes(file)
@@ -61,6 +63,8 @@ class Runtime:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self.profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, str(self.profile_prefix)
         if file.folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.folder))
         for library in self.custom_ops:
@@ -88,7 +92,8 @@ class Session:
         options = RunOptions()
         options.log_severity_level = _SILENT
         watchdog = Timer(limits.RUN_SECONDS, setattr, (options, "terminate", True))
-        _thread.start_new_thread(watchdog.run, ())  # `start` would wait for a core, longer than a small model runs
+        # `Timer.start` waits until the thread runs, which can take longer than a small model does.
+        _thread.start_new_thread(watchdog.run, ())
         try:
             return dict(zip(names, self.native.run(names, feeds, options), strict=True))
         except Exception as error:

@@ -1,23 +1,24 @@
-"""Cutting pieces out of a model, and running them."""
+"""Cutting subgraphs out of a model's file, and running them."""
 
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from bnfold.check.properties import TensorProperties
 from bnfold.check.runtime import Runtime, Tensors
-from bnfold.check.traits import RANDOM
 from bnfold.files import wire
 from bnfold.files.load import ModelFile
 from bnfold.files.structure import graphs_of
+from bnfold.graph.operators import Tag, tagged
 
 _FIRST_IR_WITH_HIDDEN_WEIGHTS = 4
 
 
 class Program:
-    """A model's file, from which pieces are cut."""
+    """A model's file, parsed once, from which subgraphs are cut."""
 
     def __init__(self, file: ModelFile, runtime: Runtime) -> None:
         self.file, self.runtime = file, replace(runtime, pools_memory=False)
@@ -37,7 +38,7 @@ class Program:
     def computed(self) -> Collection[str]:
         return self._makers.keys()
 
-    def piece(self, outputs: Collection[str], given: Container[str] = ()) -> "Piece":
+    def subgraph(self, outputs: Collection[str], given: Container[str] = ()) -> "Subgraph":
         """The nodes that compute `outputs` from the model's inputs and the tensors `given`."""
         chosen: set[int] = set()
         sources: dict[str, None] = {}
@@ -52,11 +53,11 @@ class Program:
                 waiting += (name for name in reads if name not in given)
         inputs = [name for name in sources if name in self._inputs or name in self._makers]
         weights = [name for name in sources if name in self.weights]
-        return Piece(self, [self._nodes[index] for index in sorted(chosen)], inputs, weights, list(outputs))
+        return Subgraph(self, [self._nodes[index] for index in sorted(chosen)], inputs, weights, list(outputs))
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgraph:
     program: Program
     nodes: list[onnx.NodeProto]
     inputs: list[str]
@@ -67,17 +68,15 @@ class Piece:
     def computed(self) -> list[str]:
         return [name for node in self.nodes for name in node.output if name]
 
-    def with_outputs(self, more: Iterable[str]) -> "Piece":
-        return replace(self, outputs=list(dict.fromkeys([*self.outputs, *more])))
-
     def run(self, samples: Sequence[Tensors], edit: Callable[[onnx.ModelProto], None] | None = None) -> list[Tensors]:
         """The outputs on each sample. A tensor that is both an input and computed is read from the sample."""
         program = self.program
         if not self.outputs:
             return [{} for _ in samples]
-        if program.is_random and len(samples) > 1:  # a new session draws the same numbers again
+        if program.is_random and len(samples) > 1:  # each sample gets a new session, which restarts the seeds
             return [result for sample in samples for result in self.run([sample], edit)]
-        source, large = program.parsed  # large weights are fed like inputs, which spares onnxruntime three copies
+        # Large weights are fed like inputs. As initializers, they would be copied three times on the way to a session.
+        source, large = program.parsed
         fed = {name: np.require(large[name], requirements="A") for name in self.weights if name in large}
         feeds = [{name: sample[name] for name in self.inputs} | fed for sample in samples]
         renamed = {name: f"{name} (computed)" for name in set(self.inputs).intersection(self.computed)}
@@ -101,7 +100,7 @@ class Piece:
 
 
 def _declare(name: str, samples: list[Tensors]) -> onnx.ValueInfoProto:
-    """A size that is the same in all samples is stated, as onnxruntime's shape inference may need it."""
+    """Declare an input with each dimension that is the same in all samples, as shape inference may need those."""
     shapes = {sample[name].shape for sample in samples}
     dims = [first if set(rest) <= {first} else None for first, *rest in zip(*shapes, strict=False)]
     kind = helper.np_dtype_to_tensor_dtype(samples[0][name].dtype)
@@ -120,10 +119,50 @@ def _reads(node: onnx.NodeProto) -> list[str]:
 
 
 def _seed(model: onnx.ModelProto) -> bool:
-    """Make the random nodes of every model draw alike, and say whether there are any."""
+    """Give every random node a seed, so that two models draw the same numbers. Returns whether there are any."""
     nodes = (node for body in graphs_of(model.graph, *model.functions) for node in body.node)
-    drawing = [node for node in nodes if node.op_type in RANDOM or (node.op_type == "Dropout" and node.input[2:])]
+    drawing = [
+        node for node in nodes if node.op_type in tagged(Tag.RANDOM) or (node.op_type == "Dropout" and node.input[2:])
+    ]
     for node in drawing:
         if all(attribute.name != "seed" for attribute in node.attribute):
             node.attribute.append(helper.make_attribute("seed", 1 if node.op_type == "Dropout" else 1.0))
     return bool(drawing)
+
+
+class Partitions:
+    """A model as a series of subgraphs, so that memory follows its widest place and not its depth.
+
+    Each computes its `targets` from the tensors that earlier ones have left, and from those that are `given`.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        targets: Iterable[Collection[str]],
+        properties: Mapping[str, TensorProperties],
+        given: Collection[str] = (),
+    ) -> None:
+        self.subgraphs: list[Subgraph] = []
+        self._carried: set[str] = set()  # the tensors that can be handed on to later subgraphs
+        self._last_use: dict[str, int] = {}
+        self._kept: dict[int, Tensors] = {}  # by sample
+        available = set(given)
+        for index, names in enumerate(targets):
+            subgraph = program.subgraph([name for name in names if name not in self._carried], available)
+            self.subgraphs.append(subgraph)
+            new = [name for name in subgraph.computed if name not in given and properties[name].is_array]
+            self._carried.update(new)
+            available.update(new)
+            self._last_use.update(dict.fromkeys([*names, *subgraph.inputs], index))
+
+    def run(self, index: int, samples: Sequence[Tensors], also: Iterable[str] = ()) -> list[Tensors]:
+        """The samples with one subgraph's tensors added. The subgraphs must be run in order."""
+        subgraph = self.subgraphs[index]
+        later = {name for name, last in self._last_use.items() if last > index and name in self._carried}
+        outputs = dict.fromkeys([*subgraph.outputs, *also, *(name for name in subgraph.computed if name in later)])
+        known = [sample | self._kept.get(number, {}) for number, sample in enumerate(samples)]
+        results = replace(subgraph, outputs=list(outputs)).run(known)
+        known = [old | new for old, new in zip(known, results, strict=True)]
+        self._kept = {number: {name: each[name] for name in later & each.keys()} for number, each in enumerate(known)}
+        return known

@@ -1,4 +1,4 @@
-"""Shapes and arrays as the user gives them."""
+"""Inputs as the model declares them, and their shapes and arrays as the user gives them."""
 
 import os
 import re
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.errors import BadInput, root_cause
+from bnfold.errors import BadInput, CouldNotVerify, root_cause
+from bnfold.graph.analysis import Analysis
 
-Dims = tuple[int | str, ...]  # a string stands for an open size
+Dims = tuple[int | str, ...]  # a string stands for a dynamic dimension
 ShapesLike = str | Iterable[str] | Mapping[str, Sequence[int]] | Sequence[int]
 ArraysLike = str | os.PathLike[str] | Mapping[str, Array] | None
 
@@ -20,17 +22,21 @@ _MOST_BATCHES = 8
 
 
 @dataclass(frozen=True)
-class Unnamed:
-    """An open size that the model gives no name."""
+class UnnamedDim:
+    """A dynamic dimension that the model gives no name."""
 
     input: str
     axis: int
 
 
+BATCH = UnnamedDim("", 0)
+_NAMELESS = ("", "?", "none", "-1")
+
+
 @dataclass(frozen=True)
 class Input:
     dtype: np.dtype[Any]
-    dims: tuple[int | str | Unnamed, ...] | None
+    dims: tuple[int | str | UnnamedDim, ...] | None
 
 
 def parse_shapes(shapes: ShapesLike) -> list[tuple[str | None, Dims]]:
@@ -86,9 +92,9 @@ def by_name(items: list[tuple[str | None, Any]], inputs: dict[str, Input], flag:
     return named
 
 
-def bind(name: str, spec: Input, dims: Dims, sizes: dict[str | Unnamed, int]) -> Input:
-    """Fix an input's open sizes, and note them for the other inputs that share their names."""
-    declared = spec.dims if spec.dims is not None else tuple(Unnamed(name, axis) for axis in range(len(dims)))
+def bind(name: str, spec: Input, dims: Dims, sizes: dict[str | UnnamedDim, int]) -> Input:
+    """Fix an input's dynamic dimensions, and note them for the other inputs that share their names."""
+    declared = spec.dims if spec.dims is not None else tuple(UnnamedDim(name, axis) for axis in range(len(dims)))
     if len(dims) != len(declared) or any(
         isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(declared, dims, strict=True)
     ):
@@ -131,3 +137,29 @@ def batches_for(inputs: dict[str, Input], arrays: ArraysLike) -> dict[str, list[
         given = {name: given[name] for name in inputs}
     keyed = [(None if re.fullmatch(r"(arr_\d+)?", k) and k not in inputs else k, a) for k, a in given.items()]
     return {name: _fit(name, inputs[name], np.asarray(array)) for name, array in by_name(keyed, inputs, "--inputs")}
+
+
+def describe(values: Mapping[str, ir.Value], analysis: Analysis) -> dict[str, Input]:
+    """A dynamic first dimension is the batch, unless its name appears on a later axis too."""
+    inner_names = {str(dim) for value in values.values() for dim in list(value.shape or ())[1:]}
+    return {name: _describe(value, analysis, inner_names) for name, value in values.items()}
+
+
+def _describe(value: ir.Value, analysis: Analysis, inner_names: set[str]) -> Input:
+    dtype, shape = analysis.info(value)
+    if not dtype:
+        raise CouldNotVerify(f"the input '{value.name}' is not a tensor, and only tensors can be fed")
+    dims: list[int | str | UnnamedDim] = []
+    for axis, dim in enumerate(shape or ()):
+        name = str(value.shape[axis]) if value.shape is not None else ""
+        if name == "0":  # onnxruntime accepts only an empty tensor here, such as a cache with nothing in it yet
+            dims.append(0)
+            continue
+        is_named = name.lower() not in _NAMELESS and (axis or name in inner_names)
+        unnamed = UnnamedDim(str(value.name), axis) if axis else BATCH
+        dims.append(dim if isinstance(dim, int) else name if is_named else unnamed)
+    return Input(dtype.numpy(), None if shape is None else tuple(dims))
+
+
+def with_rank(name: str, spec: Input) -> Input:
+    return replace(spec, dims=(BATCH, UnnamedDim(name, 1))) if spec.dims is None else spec

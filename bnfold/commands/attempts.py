@@ -1,5 +1,6 @@
 """Rewriting a model, checking the result, and starting again without the rewrites that fail."""
 
+import gc
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,11 +8,9 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from bnfold.check.baseline import Baseline
-from bnfold.check.baseline import Checking as Checking
-from bnfold.check.rewrites import check
-from bnfold.check.rewrites.blame import Fault, narrowed
-from bnfold.check.rewrites.boundaries import Boundaries
+from bnfold.check.baseline import Baseline, Checking
+from bnfold.check.rewrites.cut_tensors import CutTensors
+from bnfold.check.rewrites.verification import Fault, check
 from bnfold.commands.summary import summarize
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.encode import in_memory, in_pieces, length, weight_bytes
@@ -19,31 +18,67 @@ from bnfold.files.load import Document, ModelFile, reopen
 from bnfold.files.save import Draft
 from bnfold.garbage import collector_paused
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.editing.history import Rewrite
 from bnfold.graph.interface import unlist_weights
 from bnfold.graph.nodes import all_nodes
 from bnfold.reports import FoldReport
 from bnfold.rewrite.optimize import Log, optimize
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.prepare import prepare
+from bnfold.text import listing
 
 _log = logging.getLogger("bnfold")
 
-_CAREFUL_ROUNDS, _MOST_ROUNDS = 4, 12  # after the careful ones, every suspect is left out
+_BISECTING_ROUNDS, _MOST_ROUNDS = 4, 12  # the later rounds leave out every suspect, without looking for the culprit
 _OLDEST_OPSET = 7  # that onnxruntime promises to run
 
 
-@dataclass(frozen=True)
-class _Checked:
-    report: FoldReport
-    file: ModelFile
-    faults: Sequence[Fault]
+@collector_paused()
+def rewrite(
+    document: Document, options: Options, draft: Draft | None, checking: Checking | None
+) -> tuple[FoldReport, ModelFile]:
+    """Raises CheckFailed or CouldNotVerify, unless a result passes or `checking` is None."""
+    attempt = _Attempt(document, options)
+    if checking is None:
+        attempt.prepare()
+        report, file = attempt.write(attempt.optimize(), draft)
+        return _require_all(report, options), file
+
+    baseline, notes = _prepare_with_baseline(attempt, checking)
+    job = _Job(document.file, options, baseline, draft)
+    left_out: list[Fault] = []
+    result = job.finish(attempt, left_out)
+    for number in range(_MOST_ROUNDS):
+        if not result.faults:
+            break
+        left_out += job.culprits(result.faults, left_out) if number < _BISECTING_ROUNDS else result.faults
+        result = job.retry(left_out)
+
+    report = replace(result.report, notes=result.report.notes + notes)
+    assert report.verification is not None
+    report.verification.require(report)
+    if result.faults:
+        message = f"could not verify: a rewrite {result.faults[0].reason}"
+        raise CouldNotVerify(message, replace(report, verification=None))
+    return _require_all(report, options), result.file
+
+
+@collector_paused()
+def dry_run(document: Document, options: Options) -> FoldReport:
+    """What `rewrite` would report, with nothing run or written."""
+    bytes_besides_weights = document.file.size - weight_bytes(document.model)
+    attempt = _Attempt(document, options)
+    attempt.prepare()
+    log = attempt.optimize()
+    if document.file.data_files:
+        size = bytes_besides_weights + weight_bytes(document.model)
+    else:
+        size = length(in_pieces(document.model, document.extras))
+    return _require_all(attempt.report(log, size), options)
 
 
 class _Attempt:
     """The steps that a document goes through, each of which edits its model in place."""
 
-    @collector_paused()
     def __init__(self, document: Document, options: Options) -> None:
         self.document, self.options, self.notes = document, options, []
         self._nodes_before = _count_nodes(document.model)
@@ -53,16 +88,10 @@ class _Attempt:
             )
         self.analysis = Analysis(document.model)
 
-    @collector_paused()
     def prepare(self) -> None:
-        def copy() -> ir.Model:
-            unlist_weights(model := reopen(self.document.file).model)
-            return model
-
-        self.analysis, notes = prepare(self.document.model, self.analysis, self.options, copy)
+        self.analysis, notes = prepare(self.document.model, self.analysis, self.options, self._fresh_copy)
         self.notes += notes
 
-    @collector_paused()
     def optimize(self, left_out: Sequence[Fault] = ()) -> Log:
         _log.info("folding")
         excluded = {rewrite.id: fault.reason for fault in left_out for rewrite in fault.suspects}
@@ -70,7 +99,6 @@ class _Attempt:
         self.notes += [*_notes_on(left_out), *log.notes]
         return log
 
-    @collector_paused()
     def write(self, log: Log, draft: Draft | None) -> tuple[FoldReport, ModelFile]:
         _log.info("writing")
         document = self.document
@@ -84,65 +112,64 @@ class _Attempt:
         nodes = (self._nodes_before, _count_nodes(self.document.model))
         return summarize(log, nodes, (self.document.file.size, size), self.notes)
 
+    def _fresh_copy(self) -> ir.Model:
+        model = reopen(self.document.file).model
+        unlist_weights(model)
+        return model
 
-def rewrite(
-    document: Document, options: Options, draft: Draft | None, checking: Checking | None
-) -> tuple[FoldReport, ModelFile]:
-    """Raises CheckFailed or CouldNotVerify, unless a result passes or `checking` is None."""
-    attempt = _Attempt(document, options)
-    if checking is None:
+
+@dataclass(frozen=True)
+class _Result:
+    report: FoldReport
+    file: ModelFile
+    faults: Sequence[Fault]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What all attempts at one model have in common."""
+
+    original: ModelFile
+    options: Options
+    baseline: Baseline
+    draft: Draft | None
+
+    def finish(self, attempt: _Attempt, left_out: Sequence[Fault]) -> _Result:
+        """Optimize, write and check a prepared model."""
+        cut_tensors = CutTensors(attempt.document.model)
+        log = attempt.optimize(left_out)
+        report, file = attempt.write(log, self.draft)
+        if not left_out:
+            _require_all(report, self.options)  # checking can only leave more BatchNorms, so fail before it
+        _log.info("running both models")
+        verification, faults = check(self.baseline, file, log.rewrites, cut_tensors)
+        return _Result(replace(report, verification=verification), file, [each for each in faults if each.suspects])
+
+    def retry(self, left_out: Sequence[Fault]) -> _Result:
+        gc.collect()  # the collector is paused, and earlier attempts hold their weights in reference cycles
+        attempt = _Attempt(reopen(self.original), self.options)
         attempt.prepare()
-        report, file = attempt.write(attempt.optimize(), draft)
-        return _gated(report, options), file
-    baseline, notes = _prepare_with_baseline(attempt, checking)
+        return self.finish(attempt, left_out)
 
-    def again(left_out: Sequence[Fault]) -> _Checked:
-        (attempt := _Attempt(reopen(document.file), options)).prepare()
-        return _checked(attempt, left_out, baseline, draft)
+    def culprits(self, faults: Sequence[Fault], left_out: Sequence[Fault]) -> list[Fault]:
+        """Reduce each fault to one suspect: the first whose absence, with that of those before it, mends the fault.
 
-    def faults_without(rewrites: list[Rewrite]) -> Sequence[Fault]:
-        return again([*left_out, Fault("is a suspect", rewrites)]).faults
-
-    left_out: list[Fault] = []
-    result = _checked(attempt, left_out, baseline, draft)
-    for number in range(_MOST_ROUNDS):
-        if not (faults := [fault for fault in result.faults if fault.suspects]):
-            break
-        if number < _CAREFUL_ROUNDS:
-            faults = narrowed(faults, faults_without)
-        left_out += faults
-        result = again(left_out)
-    report = replace(result.report, notes=result.report.notes + notes)
-    assert report.verification is not None
-    report.verification.require(report)
-    if faults := [fault for fault in result.faults if fault.suspects]:
-        raise CouldNotVerify(f"could not verify: a rewrite {faults[0].reason}", replace(report, verification=None))
-    return _gated(report, options), result.file
+        All faults are bisected at once, since each try rewrites and checks the whole model.
+        """
+        certain = [fault for fault in faults if fault.blames_all]
+        searched = [fault for fault in faults if not fault.blames_all]
+        spans = [range(len(fault.suspects)) for fault in searched]
+        while any(len(span) > 1 for span in spans):
+            middles = [span.start + max(len(span) // 2, 1) for span in spans]
+            halves = [Fault("is a suspect", f.suspects[:middle]) for f, middle in zip(searched, middles, strict=True)]
+            remaining = self.retry([*left_out, *certain, *halves]).faults
+            suspected = {rewrite.id for fault in remaining if not fault.blames_all for rewrite in fault.suspects}
+            for index, (fault, span, middle) in enumerate(zip(searched, spans, middles, strict=True)):
+                persists = any(rewrite.id in suspected for rewrite in fault.suspects[middle : span.stop])
+                spans[index] = range(middle, span.stop) if persists else range(span.start, middle)
+        return [Fault(f.reason, [f.suspects[span.start]]) for f, span in zip(searched, spans, strict=True)] + certain
 
 
-@collector_paused()
-def _checked(attempt: _Attempt, left_out: Sequence[Fault], baseline: Baseline, draft: Draft | None) -> _Checked:
-    boundaries = Boundaries(attempt.document.model)
-    log = attempt.optimize(left_out)
-    report, file = attempt.write(log, draft)
-    if not left_out:
-        _gated(report, attempt.options)  # no need to wait for the check
-    _log.info("running both models")
-    result = check(baseline, file, log.rewrites, boundaries)
-    return _Checked(replace(report, verification=result.report), file, result.faults)
-
-
-def dry_run(document: Document, options: Options) -> FoldReport:
-    """What `rewrite` would report, with nothing run or written."""
-    besides_weights = document.file.size - weight_bytes(document.model)
-    (attempt := _Attempt(document, options)).prepare()
-    log = attempt.optimize()
-    if document.file.data_files:
-        return _gated(attempt.report(log, besides_weights + weight_bytes(document.model)), options)
-    return _gated(attempt.report(log, length(in_pieces(document.model, document.extras))), options)
-
-
-@collector_paused()
 def _prepare_with_baseline(attempt: _Attempt, checking: Checking) -> tuple[Baseline, tuple[str, ...]]:
     """The baseline is the original, unless onnxruntime can load only its conversion to a later opset."""
     document, opset = attempt.document, attempt.analysis.opset
@@ -155,7 +182,7 @@ def _prepare_with_baseline(attempt: _Attempt, checking: Checking) -> tuple[Basel
     return Baseline(replace(document, file=file), attempt.analysis, checking), (note,)
 
 
-def _gated(report: FoldReport, options: Options) -> FoldReport:
+def _require_all(report: FoldReport, options: Options) -> FoldReport:
     if options.require_all and (missed := report.missed_by_require_all):
         raise CheckFailed(f"--require-all: {len(missed)} of {report.before.batchnorms} BatchNorms stay", report)
     return report
@@ -165,10 +192,7 @@ def _notes_on(left_out: Sequence[Fault]) -> list[str]:
     by_reason = defaultdict[str, dict[str, None]](dict)
     for fault in left_out:
         by_reason[fault.reason].update(dict.fromkeys(rewrite.description for rewrite in fault.suspects))
-    return [
-        f"left out {first}{f' and {len(more)} more' if more else ''}, as it {reason}"
-        for reason, (first, *more) in ((reason, names) for reason, names in by_reason.items() if names)
-    ]
+    return [f"left out {listing(list(names), 1)}, as it {reason}" for reason, names in by_reason.items()]
 
 
 def _count_nodes(model: ir.Model) -> int:

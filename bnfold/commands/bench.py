@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from bnfold.check.inputs import Feeder
+from bnfold.check.inputs.feeder import Feeder
 from bnfold.check.interface import pair_inputs
 from bnfold.check.runtime import Libraries
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
-from bnfold.commands.bench.providers import CPU, ProviderOptions, ProviderRuntime, find_provider
-from bnfold.commands.bench.timing import Contestant, check_min_speedup, race, require_speedup
+from bnfold.commands.timing.providers import CPU, ProviderOptions, ProviderRuntime, find_provider
+from bnfold.commands.timing.race import Contestant, check_min_speedup, race, require_speedup
 from bnfold.errors import BadInput, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelFile, ModelLike, load
@@ -44,7 +44,7 @@ def bench(
         raise BadInput(f"--threads must be 1 or more, not {threads}")
     check_min_speedup(min_speedup)
     if plot is not None:
-        from bnfold.commands.bench import plotting  # matplotlib is slow to import
+        from bnfold.commands.timing import plotting  # matplotlib is slow to import
 
         plotting.check_format(Path(plot))
     runtime = ProviderRuntime(tuple(custom_ops), threads=threads, on=find_provider(provider, provider_options, plugin))

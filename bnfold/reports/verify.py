@@ -7,6 +7,7 @@ from typing import Literal
 
 from bnfold.errors import CheckFailed, CouldNotVerify
 
+# A "head" is the input of a final activation, such as logits. A "boundary" is the cut tensor of a rewrite.
 Role = Literal["output", "head", "boundary"]
 Shapes = dict[str, tuple[int, ...]]
 

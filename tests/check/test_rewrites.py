@@ -71,17 +71,17 @@ def test_memory_does_not_follow_depth(monkeypatch):
 
     run = Session.run
     monkeypatch.setattr(Session, "run", lambda *args: {name: array.copy() for name, array in run(*args).items()})
-    monkeypatch.setattr("bnfold.check.rewrites.stretches._STRETCH_NUMBERS", 2**20)
+    monkeypatch.setattr("bnfold.check.rewrites.partitions._PARTITION_NUMBERS", 2**20)
     assert peak(24) < 1.3 * peak(8)
 
 
-def test_a_sequence_may_span_stretches(monkeypatch):
+def test_a_sequence_may_span_partitions(monkeypatch):
     def recipe(g):
         parts = g.SplitToSequence(g.bn(g.conv(g.image())), axis=2)
         first, second = (g.bn(g.conv(g.SequenceAt(parts, g.const(n, np.int64)))) for n in range(2))
         return g.Mul(first, second)
 
-    monkeypatch.setattr("bnfold.check.rewrites.stretches._STRETCH_NUMBERS", 1)
+    monkeypatch.setattr("bnfold.check.rewrites.partitions._PARTITION_NUMBERS", 1)
     report = bnfold.fold(build(recipe))
     assert not report.kept and not report.notes
 

@@ -9,15 +9,15 @@ from graphs import build, conv_bn, ort, save
 
 import bnfold
 from bnfold.check.runtime import Runtime
-from bnfold.commands.bench import runner
-from bnfold.commands.bench.providers import CPU, Provider
-from bnfold.commands.bench.timing import summarize
+from bnfold.commands.timing import runner
+from bnfold.commands.timing.providers import CPU, Provider
+from bnfold.commands.timing.race import summarize
 from bnfold.files.load import load
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("bnfold.commands.bench.timing._BLOCK_SECONDS", 0.01)
+    monkeypatch.setattr("bnfold.commands.timing.race._BLOCK_SECONDS", 0.01)
 
 
 def test_bench_reports_both_settings_and_plots_any_name(cli, model, tmp_path):
@@ -60,7 +60,7 @@ def scripted_blocks(monkeypatch, speedup, noise):
         blocks.append(np.tile([speedup * np.exp(rng.normal(0, noise)), 1], (4, 1)))
         return blocks[-1][:, :: -1 if is_swapped else 1]
 
-    monkeypatch.setattr("bnfold.commands.bench.timing._time_block", time_block)
+    monkeypatch.setattr("bnfold.commands.timing.race._time_block", time_block)
     return blocks
 
 
@@ -74,7 +74,7 @@ def test_a_noisy_gate_measures_until_it_can_tell(cli, model, monkeypatch, tmp_pa
 
 def test_a_gate_that_cannot_tell_does_not_pass(cli, model, monkeypatch, tmp_path):
     scripted_blocks(monkeypatch, 1.0, noise=1.0)
-    monkeypatch.setattr("bnfold.commands.bench.timing._GATE_SECONDS", 0)
+    monkeypatch.setattr("bnfold.commands.timing.race._GATE_SECONDS", 0)
     result = cli("bench", model, save(build(conv_bn), tmp_path / "other.onnx"), "--min-speedup", 1)
     assert result.exit_code == 3 and "too noisy" in result.stderr
 

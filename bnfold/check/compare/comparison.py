@@ -1,4 +1,4 @@
-"""The one comparison behind every verdict. A difference is rounding only if an experiment moves the tensor as much."""
+"""The one comparison behind every verdict. A difference counts as rounding only if added noise does as much."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,21 +12,22 @@ from bnfold.check.compare.detections import in_same_order
 from bnfold.check.compare.difference import Difference, mean_error
 from bnfold.check.compare.findings import ROUGH, Finding
 from bnfold.check.compare.noise import add_noise
+from bnfold.check.properties import Tolerances
 from bnfold.check.runtime import LoadFailed, RunFailed, Tensors
-from bnfold.check.runtime.pieces import Piece
-from bnfold.check.tolerance import Tolerances
+from bnfold.check.subgraphs import Subgraph
 from bnfold.reports.verify import Comparison, Role
 
 _MARGIN = 4  # how many times further than noise a difference may go
-_DRAWS = 16  # a tie falls the other way in about every second draw
-_FEWEST_DRAWS, _HOPELESS = 3, 100  # after so many draws, a difference so many times the noise needs no more
+_DRAWS = 16  # of noise, at most. About every second one breaks a tie the other way
+# After this many draws, give up on a difference that is still this many times the effect of the noise.
+_FEWEST_DRAWS, _HOPELESS = 3, 100
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """A piece of a model to add noise to, its inputs on each sample, and what it computes without the noise."""
+    """A subgraph of a model to add noise to, its inputs on each sample, and what it computes without the noise."""
 
-    piece: Piece
+    subgraph: Subgraph
     given: Sequence[Tensors]
     plain: Sequence[Tensors]
 
@@ -42,22 +43,24 @@ def compare(
 
     def ordered(reference: Tensors, tensors: Tensors) -> Tensors:
         ends = {name: tensors[name] for name, role in roles.items() if role != "boundary"}
-        return tensors | in_same_order(reference, ends, tolerances.traits)
+        return tensors | in_same_order(reference, ends, tolerances.properties)
 
     got = [ordered(*pair) for pair in zip(wanted, got, strict=True)]
     pairs = [
         _Pair(name, role, [sample[name] for sample in wanted], [sample[name] for sample in got], tolerances)
         for name, role in roles.items()
     ]
-    # A user's tolerance says how much rounding to expect, but larger noise is safe only where it caps the error.
+    # A wide --tolerance, as for a float16 copy, calls for larger noise. That excuses more, so it is used only
+    # if the tolerance also limits the error of every tensor.
     least = (tolerances.explicit or 0) / 2 * all(map(tolerances.is_binding, roles))
     for sample, (given, plain) in enumerate(zip(experiment.given, experiment.plain, strict=True)):
         for draw in range(_DRAWS):
-            if not (waiting := [pair for pair in pairs if pair.needs_draw(sample, draw)]):
+            waiting = [pair for pair in pairs if pair.needs_draw(sample, draw)]
+            if not waiting:
                 break
             try:
-                (noisy,) = experiment.piece.run([given], partial(add_noise, tolerances.traits, least, draw))
-            except (LoadFailed, RunFailed):  # noise changed a shape, say, and that explains nothing
+                (noisy,) = experiment.subgraph.run([given], partial(add_noise, tolerances.properties, least, draw))
+            except (LoadFailed, RunFailed):  # the noise may have changed a shape; this draw explains nothing
                 continue
             noisy = ordered(plain, noisy)
             for pair in waiting:
@@ -70,10 +73,11 @@ class _Pair:
 
     def __init__(self, name: str, role: Role, wanted: list[Any], got: list[Any], tolerances: Tolerances) -> None:
         self.name, self._role, self._wanted = name, role, wanted
-        self._tolerance, self._jumps = tolerances.of(name), tolerances.traits[name].jumps
-        traits = tolerances.traits[name]
-        self._needs_evidence = role == "output" and traits.is_data and 0 not in (traits.shape or ())
+        self._tolerance, self._is_discontinuous = tolerances.of(name), tolerances.properties[name].is_discontinuous
+        properties = tolerances.properties[name]
+        self._needs_evidence = role == "output" and properties.is_data and 0 not in (properties.shape or ())
         self._difference = Difference(wanted, got, is_inner=role == "boundary")
+        # Like the errors, these have a row for each sample, and columns for the whole tensor and each channel.
         self._over = self._difference.errors > self._tolerance * tolerances.channel_leeway
         self._over[:, 0] = self._difference.errors[:, 0] > self._tolerance
         self._is_final = tolerances.is_binding(name) and self._over[:, 0].any()
@@ -91,11 +95,11 @@ class _Pair:
         unexplained = self._unexplained(_MARGIN)
         if self._is_final or unexplained[:sample].any() or not unexplained[sample].any():
             return False
-        is_smooth = not self._jumps and np.isfinite(self._difference.gaps[sample, 0])
+        is_smooth = not self._is_discontinuous and np.isfinite(self._difference.gaps[sample, 0])
         return not (is_smooth and draw >= _FEWEST_DRAWS and self._unexplained(_HOPELESS)[sample].any())
 
     def _unexplained(self, margin: float) -> Array:
-        """One number that noise moves a long way must not excuse many, so the average counts too."""
+        """The errors that exceed the noise's effect. The means count too, or one sensitive number would excuse all."""
         on_average = self._over[:, 0] & (self._means > margin * self._moved_means)
         by_channel = (self._difference.gaps > margin * self._moved) & ~self._is_drowned[:, None]
         by_channel[:, 0] = self._difference.gaps[:, 0] > margin * self._moved[:, 0]

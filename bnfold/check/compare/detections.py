@@ -6,19 +6,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from bnfold.algebra.affine import Array
+from bnfold.check.properties import TensorProperties
 from bnfold.check.runtime import Tensors
-from bnfold.check.traits import Traits
 
 _SAME = 1e-4  # rows that are this near, relative to each column's size, have kept their place
 _MOST_WORK = 10**9  # numbers compared, as matching takes quadratic time
 
 
-def in_same_order(wanted: Tensors, got: Tensors, traits: Mapping[str, Traits]) -> Tensors:
+def in_same_order(wanted: Tensors, got: Tensors, properties: Mapping[str, TensorProperties]) -> Tensors:
     """`got`, with its detections in the order of `wanted`. Tensors that list the same detections move together."""
     groups = defaultdict(list)
     for name, array in got.items():
         is_alike = isinstance(array, np.ndarray) and array.size and array.shape == np.shape(wanted[name])
-        if is_alike and array.dtype.kind in "biuf" and (leading := _leading(array.shape, traits[name].rankings)):
+        if is_alike and array.dtype.kind in "biuf" and (leading := _leading(array.shape, properties[name].rankings)):
             groups[leading].append(name)
     got = dict(got)
     for leading, names in groups.items():

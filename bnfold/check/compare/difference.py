@@ -9,8 +9,8 @@ import numpy as np
 
 from bnfold.algebra.affine import Array
 
-_MASK = -9e3  # numbers below this may be a mask
-_MASK_RATIO = 100  # and are, if they are this many times the greatest number
+_MASK = -9e3  # numbers below this may be an attention mask's stand-in for minus infinity,
+_MASK_RATIO = 100  # and are taken for one if they are this many times as large as all other numbers
 
 
 class Difference:
@@ -21,22 +21,22 @@ class Difference:
 
     def __init__(self, wanted: Sequence[Any], got: Sequence[Any], is_inner: bool) -> None:
         arrays = [as_array(value) for value in wanted]
-        lengths = zip(*(array.shape for array in arrays), strict=False)
         is_float = all(array.dtype.kind == "f" for array in arrays)
         is_even = is_float and all(array.size and array.ndim == arrays[0].ndim for array in arrays)
         needs_channels = is_even and not all(map(np.array_equal, arrays, map(as_array, got)))
-        self._axes = {axis: n for axis, (n, *rest) in enumerate(lengths) if needs_channels and n > 1 and {*rest} <= {n}}
+        lengths = zip(*(array.shape for array in arrays), strict=True) if needs_channels else ()
+        self._axes = {axis: each[0] for axis, each in enumerate(lengths) if each[0] > 1 and len(set(each)) == 1}
         sizes = np.array([self._maxima(np.abs(array)) if is_float else np.ones(1) for array in arrays])
         self._is_plain = is_float and sizes.max() < -_MASK  # so there is no NaN, infinity or mask to look for
         if is_float and not self._is_plain:
             sizes = np.array([self._maxima(_magnitudes(array)) for array in arrays])
         self.gaps = np.array([self.largest_gaps(a, b) for a, b in zip(wanted, got, strict=True)])
-        # Runtimes compute Sigmoid and its like only to a step of 1, and a layer's dead channels hold nothing but
-        # the rounding of the live ones. An output's large columns must not hide its small ones, though.
+        # A dead channel holds only rounding errors, so a gap of two rounding steps of the tensor's largest value
+        # is ignored. In an output that value counts as 1 at most, so that large boxes cannot hide small scores.
         whole, step = sizes[:, :1], np.finfo(np.float64 if arrays[0].dtype == np.float64 else np.float32).eps
         negligible = 2 * float(step) * (whole if is_inner else np.minimum(whole, 1))
         with np.errstate(all="ignore"):
-            # Samples differ in scale, and one alone says little about a channel that holds few numbers.
+            # A channel's size is its largest share of the tensor in any sample, as in one it may be tiny by chance.
             shares = np.nan_to_num(sizes / whole).max(axis=0)
             self.errors = np.where(self.gaps > 0, self.gaps / np.maximum(shares * whole, negligible), 0.0)
         self.errors[:, 1:][self.gaps[:, 1:] <= negligible] = 0
@@ -46,8 +46,10 @@ class Difference:
         if _layout(wanted) != _layout(got):
             return np.full(1 + sum(self._axes.values()), np.inf)
         wanted, got = as_array(wanted), as_array(got)
-        if self._is_plain and np.isfinite((maxima := self._maxima(_distances(wanted, got)))[0]):
-            return maxima
+        if self._is_plain:
+            maxima = self._maxima(_distances(wanted, got))
+            if np.isfinite(maxima[0]):
+                return maxima
         return self._maxima(_gaps(wanted, got))
 
     def channel(self, column: int) -> str:
@@ -94,7 +96,7 @@ def _arrays(value: Any) -> Iterator[Array]:
 
 
 def _layout(value: Any) -> object:
-    """All about a value but its numbers."""
+    """Everything about a value except its numbers: its shape and type, or those of its items."""
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype
     return [_layout(item) for item in value] if isinstance(value, list) else list(value or ())
@@ -119,7 +121,7 @@ def _distances(wanted: Array, got: Array) -> Array:
 
 
 def _magnitudes(array: Array) -> Array:
-    """Absolute values, in which NaNs, infinities and masks set no size."""
+    """Absolute values, with NaNs and infinities as 0, and masks cut down to the size of the other numbers."""
     return np.asarray(np.minimum(np.nan_to_num(np.abs(array), posinf=0), _cap(array) or np.inf))
 
 

@@ -19,13 +19,13 @@ ROUGH = 5e-2  # an error past which agreement means little, even if rounding exp
 @dataclass(frozen=True)
 class Finding:
     comparison: Comparison
-    channel: str | None  # where it differs, unless it does as a whole
+    channel: str | None  # the channel that differs, if the tensor as a whole is within its tolerance
     is_excused: bool  # it misses the tolerance, by no more than rounding explains
-    is_nan: bool  # in all its numbers
+    is_nan: bool  # all its numbers are NaN or infinite
     is_blank: bool  # it is NaN, empty or drowned in rounding on every sample
     is_padding: bool  # it holds one number, zero or negative, as a list of no detections is filled with
-    varies: bool  # it is not constant either, nor a saturated head's zeros and ones
-    follows_inputs: bool  # nor the same on every sample
+    varies: bool  # it is neither constant, nor just the zeros and ones of a saturated activation
+    follows_inputs: bool  # it varies, and differs between samples
     needs_evidence: bool = False  # it is an output whose numbers depend on those of the inputs
     condition: str | None = None  # how it was compared, if not from end to end
 
@@ -79,7 +79,7 @@ def _varies(arrays: list[Array]) -> bool:
 
 
 def _differ(arrays: list[Array]) -> bool:
-    """Whether a later sample starts otherwise than the first."""
+    """Whether any sample differs from the first, over the length that both have."""
     first, *rest = arrays
     return any(not np.array_equal(first[: other.size], other[: first.size]) for other in rest)
 

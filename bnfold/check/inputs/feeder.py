@@ -8,14 +8,24 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold import limits
-from bnfold.check import sizes
-from bnfold.check.inputs.cases import Case, cases
-from bnfold.check.inputs.declared import BATCH, describe, with_rank
+from bnfold.check.inputs.cases import Case, cases, first_guesses, variations
+from bnfold.check.inputs.distributions import PIXELS
 from bnfold.check.inputs.sources import INTEGER_RANGES, Source
-from bnfold.check.inputs.values import PIXELS
+from bnfold.check.properties import size_setters
 from bnfold.check.runtime import Feeds, RunFailed, Session
-from bnfold.check.traits import size_setters
-from bnfold.check.user_inputs import ArraysLike, Input, ShapesLike, Unnamed, batches_for, bind, by_name, parse_shapes
+from bnfold.check.user_inputs import (
+    BATCH,
+    ArraysLike,
+    Input,
+    ShapesLike,
+    UnnamedDim,
+    batches_for,
+    bind,
+    by_name,
+    describe,
+    parse_shapes,
+    with_rank,
+)
 from bnfold.errors import BadInput, CouldNotVerify
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
@@ -32,10 +42,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class _Guess:
-    """What the user has not said."""
+    """A guess at what neither the model nor the user has said about the inputs."""
 
-    sizes: Mapping[str | Unnamed, int]
-    batches: Sequence[str | Unnamed]  # the sizes that are taken for the batch's
+    sizes: Mapping[str | UnnamedDim, int]
+    batches: Sequence[str | UnnamedDim]  # the dimensions that are taken for the batch
     integers: range
 
 
@@ -47,14 +57,14 @@ class Feeder:
         shapes: ShapesLike,
         arrays: ArraysLike,
         seed: int,
-        more_landmarks: Mapping[str, Sequence[float]] = {},
+        more_thresholds: Mapping[str, Sequence[float]] = {},
     ) -> None:
         if seed < 0:
             raise BadInput("the seed must not be negative")
         _check_size("a tensor of the model", analysis.largest_bytes(), limits.ACTIVATION_BYTES)
         values = {str(value.name): value for value in fed_inputs(graph)}
         inputs = describe(values, analysis)
-        self._seed, self._sizes = seed, dict[str | Unnamed, int]()
+        self._seed, self._sizes = seed, dict[str | UnnamedDim, int]()
         for name, dims in by_name(parse_shapes(shapes), inputs, "--input-shape"):
             inputs[name] = bind(name, inputs[name], dims, self._sizes)
         self._given = batches_for(inputs, arrays)
@@ -66,12 +76,14 @@ class Feeder:
         self._sources: dict[str, Source] = {}
         for name, spec in self._random.items():
             value, is_single = values[name], set(spec.dims or ()) <= {1, BATCH}
-            self._sources[name] = Source.of(value, analysis, is_single, value in setters, more_landmarks.get(name, ()))
+            self._sources[name] = Source.of(value, analysis, is_single, value in setters, more_thresholds.get(name, ()))
 
     @property
-    def is_guessing(self) -> bool:
+    def may_be_refused(self) -> bool:
         """Whether the model may well refuse the first samples that are tried."""
-        return any(map(self._open, self._random.values())) or any(s.dtype.kind in "iu" for s in self._sources.values())
+        return any(map(self._dynamic_dims, self._random.values())) or any(
+            s.dtype.kind in "iu" for s in self._sources.values()
+        )
 
     def example(self, session: Session) -> Feeds:
         """One sample that a model accepts."""
@@ -100,22 +112,22 @@ class Feeder:
 
     def _cases(self, guess: _Guess, thorough: bool) -> list[Case]:
         switches = {name: source.settings for name, source in self._sources.items() if source.settings}
-        ranges = {name: source.ranges for name, source in self._sources.items()}
-        variations = len(sizes.variations(guess.sizes, guess.batches, thorough))
-        planned = cases(switches, ranges, variations, thorough, self._has_maximum) if self._sources else []
+        distributions = {name: source.distributions for name, source in self._sources.items()}
+        count = len(variations(guess.sizes, guess.batches, thorough))
+        planned = cases(switches, distributions, count, thorough, self._has_maximum) if self._sources else []
         return planned + [Case()] * (max(map(len, self._given.values()), default=1) - len(planned))
 
-    def _open(self, spec: Input) -> list[str | Unnamed]:
+    def _dynamic_dims(self, spec: Input) -> list[str | UnnamedDim]:
         return [dim for dim in spec.dims or () if not isinstance(dim, int) and dim not in (BATCH, *self._sizes)]
 
     def _first_guesses(self) -> Iterator[_Guess]:
-        """What is open in inputs after the first, such as a recurrent state, may be the batch on another axis."""
-        dims = [dims for spec in self._random.values() if (dims := self._open(spec))]
+        """The later guesses take the dynamic dimensions of further inputs for the batch, as in a recurrent state."""
+        dims = [own for own in map(self._dynamic_dims, self._random.values()) if own]
         everything = list(dict.fromkeys(dim for part in dims for dim in part))
         has_integers = any(source.is_guessed for source in self._sources.values())
         for others in [everything, *(dims[:1] if len(dims) > 1 else [])]:
             batches = [BATCH, *(dim for dim in everything if dim not in others)]
-            for number, choice in enumerate(sizes.first_guesses(batches, others)):
+            for number, choice in enumerate(first_guesses(batches, others)):
                 choice |= dict.fromkeys(batches, self._sizes.get(BATCH, 1))
                 for integers in INTEGER_RANGES if has_integers else INTEGER_RANGES[:1]:
                     guess = _Guess(choice, batches, integers)
@@ -123,8 +135,8 @@ class Feeder:
                         yield guess
 
     def _variations(self, first: _Guess, variation: int | None) -> list[_Guess]:
-        """Other sizes and then less, as many a model claims more than it can do."""
-        varied = sizes.variations(first.sizes, first.batches, thorough=True)
+        """Other sizes first, and then ever smaller changes, since many models declare sizes that they cannot run."""
+        varied = variations(first.sizes, first.batches, thorough=True)
         choices = [] if variation is None else varied[variation % len(varied)]
         same_batch = [choice | {dim: first.sizes[dim] for dim in first.batches} for choice in choices]
         guesses = [replace(first, sizes=choice) for choice in (same_batch if self._given else choices + same_batch)]
@@ -149,7 +161,7 @@ class Feeder:
             if name in case.switches:
                 feeds[name] = np.full(shape, case.switches[name], source.dtype)
             else:
-                feeds[name] = source.draw(rng, shape, case.ranges.get(name, case.default), guess.integers)
+                feeds[name] = source.draw(rng, shape, case.distributions.get(name, case.default), guess.integers)
         return feeds
 
 

@@ -1,72 +1,29 @@
-"""Which numbers are worth feeding to an input, going by what the model does with it first."""
+"""What a model's first nodes reveal about the values that an input expects."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.affine import Array
+from bnfold.check.inputs.distributions import Normal
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, reads, required
-from bnfold.graph.operators import Tag, tagged
+from bnfold.graph.operators import Tag, has, tagged
 
-_KEEPERS = frozenset({"Cast", "Identity"})
-_MOVERS = tagged(Tag.RESHAPE) | _KEEPERS | {"Concat", "Expand", "Gather", "Slice", "Split", "Transpose"}
-_SUMMARIES = frozenset({"Abs", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"})
-_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+_MOVERS = tagged(Tag.COPIES) | {"Concat"}
 _LARGEST_LIST = 8  # of constants in one comparison
 _MASKING = 1e3  # a factor this large turns a mask into a term that hides scores from a Softmax
 
 
-@dataclass(frozen=True)
-class Normal:
-    mean: Array | float = 0.0
-    deviation: Array | float = 1.0
-
-    @property
-    def is_finite(self) -> bool:
-        return all(np.size(part) and np.isfinite(part).all() for part in (self.mean, self.deviation))
-
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        mean, deviation = (part if _fits(part, shape) else np.mean(part) for part in (self.mean, self.deviation))
-        return np.asarray(rng.standard_normal(shape, np.float32) * deviation + mean)
-
-
-@dataclass(frozen=True)
-class Uniform:
-    high: float
-    low: float = 0
-
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        return np.asarray(rng.random(shape, np.float32) * (self.high - self.low) + self.low)
-
-
-@dataclass(frozen=True)
-class Flat:
-    """Standard normal numbers that vary only with the batch and the channel, so that a global maximum hides none."""
-
-    channel_axis: int
-
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        varied = (0, self.channel_axis % max(len(shape), 1))
-        numbers = rng.standard_normal([n if axis in varied else 1 for axis, n in enumerate(shape)], np.float32)
-        return np.broadcast_to(numbers, shape).copy()
-
-
-Range = Normal | Uniform | Flat
-STANDARD, PIXELS, UNIT = Normal(), Uniform(255), Uniform(1)
-
-
-def implied_range(value: ir.Value, analysis: Analysis) -> Normal | None:
+def implied_distribution(value: ir.Value, analysis: Analysis) -> Normal | None:
     """The numbers that a leading Sub, Div or BatchNorm would turn into standard normal ones."""
     found, waiting = None, [(value, Normal(), False)]
     for value, known, is_moved in waiting:  # breadth first, so the longest chain is found last
         for node, index in reads(value):
             if op(node) in _MOVERS and not index:
-                waiting.append((node.outputs[0], known, is_moved or op(node) not in _KEEPERS))
+                waiting.append((node.outputs[0], known, is_moved or not has(node, Tag.ELEMENTWISE)))
                 continue
             with suppress(ValueError):  # constants that do not broadcast, which onnxruntime will point out
                 if (step := _undo(node, index, analysis)) and step.is_finite:
@@ -84,20 +41,21 @@ def _undo(node: ir.Node, index: int, analysis: Analysis) -> Normal | None:
             return None
         spatial = (1,) * (len(analysis.shape(required(node)) or ()) - 2)
         return Normal(mean.reshape(-1, *spatial), np.sqrt(np.abs(variance)).reshape(-1, *spatial))
-    if op(node) not in ("Add", "Div", "Mul", "Sub") or (number := analysis.constant(operand(node, 1 - index))) is None:
+    number = analysis.constant(operand(node, 1 - index)) if has(node, Tag.ARITHMETIC) else None
+    if number is None:
         return None
     number = number.astype(np.float64)
-    if op(node) in ("Add", "Sub"):
+    if has(node, Tag.SUM):
         return Normal(number if op(node) == "Sub" else -number)
     is_usable = number.all() and (op(node) == "Mul" or not index)
     return Normal(0.0, number if op(node) == "Div" else 1 / number) if is_usable else None
 
 
-def landmarks(value: ir.Value, analysis: Analysis) -> Iterator[float]:
+def thresholds(value: ir.Value, analysis: Analysis) -> Iterator[float]:
     """Numbers on both sides of each constant that an input is compared with."""
     is_float = analysis.info(value).dtype.is_floating_point()
-    for node, index in _uses(value, _MOVERS | _SUMMARIES):
-        numbers = analysis.constant(operand(node, 1 - index)) if op(node) in _COMPARISONS else None
+    for node, index in _uses(value, _MOVERS | tagged(Tag.REDUCTION) | {"Abs"}):
+        numbers = analysis.constant(operand(node, 1 - index)) if has(node, Tag.COMPARISON) else None
         if numbers is not None and numbers.dtype.kind in "iuf":
             for number in np.unique(numbers)[:_LARGEST_LIST].tolist():
                 step = 1 + abs(number) / 2 if is_float else 1
@@ -106,7 +64,7 @@ def landmarks(value: ir.Value, analysis: Analysis) -> Iterator[float]:
 
 def table_length(value: ir.Value, analysis: Analysis) -> int | None:
     """The length of what an input indexes, if it is a list of indices."""
-    lookups = [n for n, index in _uses(value, tagged(Tag.RESHAPE) | _KEEPERS) if (op(n), index) == ("Gather", 1)]
+    lookups = [n for n, index in _uses(value, tagged(Tag.LAYOUT)) if (op(n), index) == ("Gather", 1)]
     shapes = (analysis.shape(required(node)) for node in lookups if not attribute(node, "axis"))
     return min((shape[0] for shape in shapes if shape and isinstance(shape[0], int)), default=None)
 
@@ -140,8 +98,3 @@ def _other_number(node: ir.Node, index: int, analysis: Analysis) -> float | None
     """The other operand of a binary operator, if it is one constant number."""
     number = analysis.constant(operand(node, 1 - index))
     return float(number.item()) if number is not None and number.size == 1 else None
-
-
-def _fits(part: Array | float, shape: tuple[int, ...]) -> bool:
-    own = np.shape(part)
-    return len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))

@@ -1,91 +1,95 @@
-"""Comparing a rewritten model with the original at its boundaries, a stretch of them at a time."""
+"""Comparing a rewritten model with the original at its cut tensors, one partition of the graph at a time."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from bnfold.check.baseline import Baseline
-from bnfold.check.compare import Experiment, compare
+from bnfold.check.compare.comparison import Experiment, compare
 from bnfold.check.compare.difference import as_array
 from bnfold.check.compare.findings import Finding
+from bnfold.check.properties import TensorProperties
 from bnfold.check.runtime import Feeds, Tensors
-from bnfold.check.runtime.pieces import Piece, Program
-from bnfold.check.runtime.steps import Steps
-from bnfold.check.traits import Traits
+from bnfold.check.subgraphs import Partitions, Program, Subgraph
 from bnfold.reports.verify import Role
 
-_STRETCH_NUMBERS = 2**24  # in the tensors that a stretch reads and writes, over all samples
+_PARTITION_NUMBERS = 2**24  # in the tensors that a partition reads and writes, over all samples
 
 
 @dataclass
-class Stretches:
+class InnerResults:
     findings: list[Finding] = field(default_factory=list)
     overflows: list[str] = field(default_factory=list)
     outputs: list[Tensors] = field(default_factory=list)  # the original's, on each sample
 
 
-def compare_in_stretches(
+def compare_in_partitions(
     baseline: Baseline,
     other: Program,
     samples: Sequence[Feeds],
     shared: Collection[str],
-    boundaries: Collection[str],
+    cut_tensors: Collection[str],
     watched: Collection[str],
-) -> Stretches:
-    """The other model reads the original's numbers for all `shared` tensors, so each rewrite answers for itself alone.
+) -> InnerResults:
+    """The other model reads the original's numbers for all `shared` tensors, so no rewrite inherits another's error.
 
-    Its own tensors that are `watched` must not overflow.
+    The tensors in `watched` are the other model's own, and must not overflow.
     """
-    traits, found = baseline.traits, Stretches()
+    properties, results = baseline.properties, InnerResults()
+    given = {name for name in shared if properties[name].is_array and not properties[name].is_constant}
+    ordered = [name for name in properties if name in cut_tensors]
+    singles = Partitions(other, [[name] for name in ordered], properties, given).subgraphs
+    groups = _grouped(ordered, [_numbers(subgraph, properties, samples) for subgraph in singles])
+    theirs = Partitions(other, groups, properties, given)
+    needs = [[name for name in subgraph.inputs if name in given] for subgraph in theirs.subgraphs]
+    targets = [names + needed for names, needed in zip(groups, needs, strict=True)]
+    ours = Partitions(baseline.program, [*targets, baseline.outputs], properties)
 
-    def is_array(name: str) -> bool:
-        return traits[name].is_array
-
-    def cost(piece: Piece) -> int:
-        return sum(_numbers(traits[name], sample) for name in (*piece.inputs, *piece.outputs) for sample in samples)
-
-    def compare_stretch(step: int, names: list[str]) -> None:
-        wanted = own.run(step, samples)
-        rescaled = [name for name in others.pieces[step].computed if name in watched and name not in shared]
-        got = others.run(step, wanted, rescaled)
+    for index, names in enumerate(groups):
+        wanted = ours.run(index, samples)
+        rescaled = [name for name in theirs.subgraphs[index].computed if name in watched and name not in shared]
+        got = theirs.run(index, wanted, rescaled)
         roles: dict[str, Role] = dict.fromkeys(names, "boundary")
-        experiment = Experiment(baseline.program.piece(names, set(filter(is_array, wanted[0]))), wanted, wanted)
-        found.findings += compare(roles, wanted, got, baseline.tolerances, experiment)
-        for old, new in zip(wanted, got, strict=True):
-            if (infinite := [name for name in rescaled if np.isinf(new[name]).any()]) and not _has_infinity(old):
-                found.overflows += infinite
-
-    given = {name for name in shared if is_array(name) and not traits[name].is_constant}
-    ordered = [name for name in traits if name in boundaries]
-    costs = map(cost, Steps(other, [[name] for name in ordered], is_array, given).pieces)
-    stretches = list(_grouped(dict(zip(ordered, costs, strict=True))))
-    others = Steps(other, stretches, is_array, given)
-    reads = [[name for name in piece.inputs if name in given] for piece in others.pieces]
-    own = Steps(baseline.program, [*map(list.__add__, stretches, reads), baseline.outputs], is_array)
-    for step, names in enumerate(stretches):
-        compare_stretch(step, names)
-    found.outputs = own.run(len(stretches), samples)
-    return found
+        subgraph = baseline.program.subgraph(names, {name for name in wanted[0] if properties[name].is_array})
+        results.findings += compare(roles, wanted, got, baseline.tolerances, Experiment(subgraph, wanted, wanted))
+        results.overflows += _overflows(rescaled, wanted, got)
+        del wanted, got  # before the next partition's tensors are computed
+    results.outputs = ours.run(len(groups), samples)
+    return results
 
 
-def _grouped(costs: dict[str, int]) -> Iterator[list[str]]:
-    stretch, total = [], 0
-    for name, cost in costs.items():
-        stretch.append(name)
-        if (total := total + cost) >= _STRETCH_NUMBERS:
-            yield stretch
-            stretch, total = [], 0
-    yield stretch
+def _grouped(names: list[str], sizes: list[int]) -> list[list[str]]:
+    groups: list[list[str]] = [[]]
+    total = 0
+    for name, size in zip(names, sizes, strict=True):
+        groups[-1].append(name)
+        total += size
+        if total >= _PARTITION_NUMBERS:
+            groups.append([])
+            total = 0
+    return groups
 
 
-def _numbers(traits: Traits, sample: Feeds) -> int:
-    """About how many a tensor holds. Where sizes are open, they are taken to be those of the largest input."""
-    shape, largest = traits.shape, max(sample.values(), key=np.size, default=np.empty(1))
-    is_open = shape is None or not all(isinstance(dim, int) for dim in shape[1:])
-    known = math.prod(dim for dim in shape or () if isinstance(dim, int))
-    return known * int(largest.size if is_open else max(largest.shape[:1], default=1))
+def _numbers(subgraph: Subgraph, properties: Mapping[str, TensorProperties], samples: Sequence[Feeds]) -> int:
+    """About how many numbers a subgraph reads and writes. The largest input stands in for dynamic dimensions."""
+    total = 0
+    for sample in samples:
+        largest = max(sample.values(), key=np.size, default=np.empty(1))
+        for name in (*subgraph.inputs, *subgraph.outputs):
+            shape = properties[name].shape
+            is_dynamic = shape is None or not all(isinstance(dim, int) for dim in shape[1:])
+            static = math.prod(dim for dim in shape or () if isinstance(dim, int))
+            total += static * (largest.size if is_dynamic else max(largest.shape[:1], default=1))
+    return total
+
+
+def _overflows(names: list[str], wanted: list[Tensors], got: list[Tensors]) -> Iterator[str]:
+    for old, new in zip(wanted, got, strict=True):
+        infinite = [name for name in names if np.isinf(new[name]).any()]
+        if infinite and not _has_infinity(old):
+            yield from infinite
 
 
 def _has_infinity(tensors: Tensors) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 
 from bnfold.algebra.affine import Array
 from bnfold.check.runtime import Feeds
-from bnfold.commands.bench.providers import ProviderRuntime, nodes_by_provider
-from bnfold.commands.bench.runner import Runner
+from bnfold.commands.timing.providers import ProviderRuntime, nodes_by_provider
+from bnfold.commands.timing.runner import Runner
 from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
 from bnfold.files.load import ModelFile
 from bnfold.reports import Latency, Timing

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bnfold import limits
-from bnfold.check.sizes import first_guesses, variations
+from bnfold.check.inputs.cases import first_guesses, variations
 from bnfold.errors import BadInput, blaming
 from bnfold.pytorch.export.inputs import Input
 from bnfold.pytorch.export.outputs import Outputs, named_tensors

@@ -1,0 +1,1 @@
+"""Comparing two versions of some tensors, and the verdict that follows."""

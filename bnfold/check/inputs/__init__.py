@@ -1,0 +1,1 @@
+"""Choosing the inputs that models are run on."""

@@ -1,0 +1,1 @@
+"""Checking a folded model rewrite by rewrite."""

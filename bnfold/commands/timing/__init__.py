@@ -1,0 +1,1 @@
+"""Timing two models side by side, on any execution provider."""
