@@ -11,7 +11,6 @@ import onnx_ir as ir
 from bnfold.check.baseline import Baseline, Checking
 from bnfold.check.rewrites.cut_tensors import CutTensors
 from bnfold.check.rewrites.verification import Fault, check
-from bnfold.commands.summary import summarize
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.encode import in_memory, in_pieces, length, weight_bytes
 from bnfold.files.load import Document, ModelFile, reopen
@@ -21,6 +20,7 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import unlist_weights
 from bnfold.graph.nodes import all_nodes
 from bnfold.reports import FoldReport
+from bnfold.reports.fold import Census
 from bnfold.rewrite.optimize import Log, optimize
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.prepare import prepare
@@ -109,8 +109,11 @@ class _Attempt:
         return replace(self.report(log, file.size), model=file.proto()), file
 
     def report(self, log: Log, size: int) -> FoldReport:
-        nodes = (self._nodes_before, _count_nodes(self.document.model))
-        return summarize(log, nodes, (self.document.file.size, size), self.notes)
+        kept = sum(outcome.action == "kept" for outcome in log.batchnorms)
+        before = Census(len(log.batchnorms), self._nodes_before, self.document.file.size, *log.before)
+        after = Census(kept, _count_nodes(self.document.model), size, *log.after)
+        report = FoldReport(before, after, log.batchnorms, unmerged=log.unmerged, counted_at=log.counted_at)
+        return replace(report, notes=tuple(self.notes), **log.counts)  # type: ignore[arg-type]
 
     def _fresh_copy(self) -> ir.Model:
         model = reopen(self.document.file).model

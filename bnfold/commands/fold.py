@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
+from bnfold.check.baseline import Checking
 from bnfold.check.runtime import Libraries, Runtime
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
-from bnfold.commands.attempts import Checking, dry_run, rewrite
+from bnfold.commands.attempts import dry_run, rewrite
 from bnfold.commands.batch import Models, Output, PathLike, for_each
 from bnfold.commands.bench import measure
-from bnfold.commands.bench.providers import ProviderRuntime
 from bnfold.commands.preprocessing import Preprocessed, preprocessed
+from bnfold.commands.timing.providers import ProviderRuntime
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import ModelLike, load, reopen

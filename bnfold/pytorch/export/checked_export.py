@@ -10,9 +10,9 @@ import onnx_ir as ir
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnfold.check.reference import check_against
+from bnfold.check.outputs import check_against
+from bnfold.check.properties import check_tolerance
 from bnfold.check.runtime import Feeds
-from bnfold.check.tolerance import check_tolerance
 from bnfold.errors import BadInput, BnfoldError, CheckFailed, CouldNotVerify, blaming
 from bnfold.files.load import ModelFile
 from bnfold.files.save import Draft
