@@ -125,9 +125,7 @@ def _compact(values: ArrayLike) -> Array:
     if array.size == 1:
         return array.reshape(()) if array.ndim else array
     size, shape = array.size, array.shape
-    if (
-        size and size in shape and array.item(0) != array.item(-1)
-    ):  # the usual transform: one axis, whose two ends differ
+    if size and size in shape and array.item(0) != array.item(-1):  # the usual case: one axis, whose two ends differ
         return array if size == shape[0] else array.reshape(shape[shape.index(size) :])
     for axis, length in enumerate(shape):
         if length > 1:

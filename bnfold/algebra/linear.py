@@ -46,9 +46,7 @@ class Linear:
     bias: Array
     in_scale: Array = field(default_factory=_ONE.view)
     out_scale: Array = field(default_factory=_ONE.view)
-    in_shift: Array = field(
-        default_factory=_ZERO.view
-    )  # the shifts that it has absorbed on its input, which the bias includes
+    in_shift: Array = field(default_factory=_ZERO.view)  # absorbed on the input, and included in the bias
 
     @property
     def groups(self) -> int:

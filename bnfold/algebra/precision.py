@@ -19,7 +19,7 @@ class Precision:
     offset: float  # the largest shift that a reader may have to undo, in multiples of the tensor's size
     gain: float  # how far a tensor may be scaled, either way
     floor: float  # the largest magnitude that is stored as zero
-    reach: float  # the largest activation that a model is taken to have
+    reach: float  # the largest activation for which a weight must not underflow
 
     @property
     def eps(self) -> float:
@@ -97,14 +97,8 @@ class Precision:
             )
 
 
-def _precision(kind: type[np.floating[Any]], **bounds: float) -> tuple[np.dtype[Any], Precision]:
-    return np.dtype(kind), Precision(np.dtype(kind), **bounds)
-
-
-PRECISIONS = dict(
-    [
-        _precision(np.float16, tolerance=1e-2, offset=4, gain=16, floor=2.0**-25, reach=65504),
-        _precision(np.float32, tolerance=1e-4, offset=64, gain=1e4, floor=2.0**-126, reach=1e12),
-        _precision(np.float64, tolerance=1e-9, offset=1e4, gain=1e8, floor=2.0**-1022, reach=1e100),
-    ]
+PRECISIONS = (
+    Precision(np.dtype(np.float16), tolerance=1e-2, offset=4, gain=16, floor=2.0**-25, reach=65504),
+    Precision(np.dtype(np.float32), tolerance=1e-4, offset=64, gain=1e4, floor=2.0**-126, reach=1e12),
+    Precision(np.dtype(np.float64), tolerance=1e-9, offset=1e4, gain=1e8, floor=2.0**-1022, reach=1e100),
 )

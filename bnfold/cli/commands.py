@@ -1,9 +1,7 @@
 """The `bnfold` program, and its commands for ONNX files."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -14,9 +12,7 @@ from bnfold.cli.options import FILE
 from bnfold.cli.render import checks
 from bnfold.cli.render.fold import at_a_glance, in_full
 from bnfold.cli.reporting import Program, reporting
-
-if TYPE_CHECKING:
-    from bnfold.reports import BatchReport, BenchReport, FoldReport, VerifyReport
+from bnfold.reports import BatchReport, BenchReport, FoldReport, VerifyReport
 
 
 @click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -1,10 +1,8 @@
 """`bnfold export`."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -12,9 +10,7 @@ from bnfold.cli.options import FILE, input_options, output_option, rewrite_optio
 from bnfold.cli.render.export import exported
 from bnfold.cli.reporting import reporting
 from bnfold.errors import BadInput
-
-if TYPE_CHECKING:
-    from bnfold.reports import ExportReport
+from bnfold.reports import ExportReport
 
 
 @click.command(short_help="Convert a PyTorch checkpoint to ONNX.")

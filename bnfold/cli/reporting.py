@@ -15,9 +15,10 @@ from typing import Any
 import click
 
 from bnfold.cli import terminal
-from bnfold.cli.render import table
+from bnfold.cli.render import fold
 from bnfold.cli.render.lines import Line
 from bnfold.errors import BadInput, BnfoldError, owns_its_faults
+from bnfold.reports.fold import BatchReport
 
 Command = Callable[..., Any]
 Renderer = Callable[[Any], Iterable[Line]]
@@ -82,10 +83,8 @@ def reporting(render: Renderer) -> Callable[[Command], Command]:
 
 def show(report: Any, render: Renderer) -> None:
     """Print a report, or a table if it is about several models."""
-    from bnfold.reports import BatchReport  # not at the top, since `--help` can do without it
-
     is_batch = isinstance(report, BatchReport)
-    for line in (table.batch if is_batch else render)(report):
+    for line in (fold.batch if is_batch else render)(report):
         terminal.say(str(line), line.style, width=line.width)
     for entry in report.failed if is_batch else ():
         terminal.complain(entry.error if str(entry.source) in str(entry.error) else f"{entry.source}: {entry.error}")

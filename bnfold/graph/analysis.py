@@ -9,8 +9,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Shape, fixed
 from bnfold.graph.inference.constants import Constants
-from bnfold.graph.inference.shapes import Invalid, infer
-from bnfold.graph.inference.weights import demanded
+from bnfold.graph.inference.shapes import Invalid, demanded, infer
 from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, results, roots, subgraphs
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.shapes import Info, common, declared, rank_only, with_symbols_of

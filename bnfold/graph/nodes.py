@@ -19,10 +19,6 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
-def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return {name: attr.value for name, attr in node.attributes.items()}
-
-
 def operand(node: ir.Node, index: int) -> ir.Value | None:
     """An input that may be left out."""
     return node.inputs[index] if index < len(node.inputs) else None
@@ -93,10 +89,6 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
         for inner in subgraphs(node):
             yield from walk(inner)
         yield node
-
-
-def computed_names(graph: ir.Graph) -> set[str | None]:
-    return {value.name for node in graph for value in node.outputs} - {""}
 
 
 def roots(model: ir.Model) -> list[ir.Graph]:

@@ -13,17 +13,16 @@ from bnfold.algebra.norm import Norm
 from bnfold.algebra.precision import PRECISIONS, Precision
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.history import Origins
-from bnfold.graph.inference.weights import output_axis
+from bnfold.graph.inference.evaluator import OLDEST_OPSET
+from bnfold.graph.inference.shapes import output_axis
 from bnfold.graph.nodes import BATCHNORM, op
 from bnfold.graph.ops.affine import AffineNode, read_arithmetic, read_sign
 from bnfold.graph.ops.batchnorm import read_norm
-from bnfold.graph.ops.layers import read_layer
+from bnfold.graph.ops.layers import data_index, is_projection, read_layer, read_projection, weights_of
 from bnfold.graph.ops.low_precision import LowPrecision, is_low_precision, quantizer_of
-from bnfold.graph.ops.projections import data_index, is_projection, read_projection, weights_of
 
 Parameters = Linear | Norm
-PRECISION_OF = {ir.DataType.from_numpy(dtype): precision for dtype, precision in PRECISIONS.items()}
-OLDEST_OPSET = 7  # before it, broadcasting worked differently
+PRECISION_OF = {ir.DataType.from_numpy(precision.dtype): precision for precision in PRECISIONS}
 NEWEST_OPSET = 28  # the rules were written for the operators as they are defined up to here
 
 

@@ -11,8 +11,7 @@ from bnfold.errors import InternalError
 from bnfold.graph.editing.editor import Editor
 from bnfold.graph.editing.history import Rewrite, RewriteId
 from bnfold.reports import Action
-from bnfold.rewrite.commit import commit
-from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.edit import Edit, commit
 from bnfold.rewrite.passes.base import Context, Pass
 
 _MOST_REWRITES_PER_NODE = 64  # real models need fewer than one

@@ -4,8 +4,7 @@ from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.base import Pass
 from bnfold.rewrite.passes.channels.removal import RemoveChannels, SkipConstantFilters
 from bnfold.rewrite.passes.equalize import Equalize
-from bnfold.rewrite.passes.fold.affine import FoldAffine
-from bnfold.rewrite.passes.fold.as_conv import AsConv
+from bnfold.rewrite.passes.fold.affine import AsConv, FoldAffine
 from bnfold.rewrite.passes.fold.channel_order import FoldChannelOrder
 from bnfold.rewrite.passes.merge.layers import JoinLayers, MergeBranches
 from bnfold.rewrite.passes.reorder_layers import PoolFirst, ResizeLast

@@ -1,14 +1,9 @@
 """The lines of `verify` and `bench`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from bnfold.cli.render.lines import Line, plural, shapes
-
-if TYPE_CHECKING:
-    from bnfold.reports import BenchReport, Latency, VerifyReport
+from bnfold.reports import BenchReport, Latency, VerifyReport
 
 _CPU = "CPUExecutionProvider"
 

@@ -1,15 +1,10 @@
 """The lines of `export`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from bnfold.cli.render import checks, fold
 from bnfold.cli.render.lines import Line
-
-if TYPE_CHECKING:
-    from bnfold.reports import ExportReport, Movement, RecalibrationReport, Shape
+from bnfold.reports import ExportReport, Movement, RecalibrationReport, Shape
 
 _LAYERS_SHOWN = 10
 

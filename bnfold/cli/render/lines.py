@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from bnfold.reports import Shapes
 from bnfold.text import printable
-
-if TYPE_CHECKING:
-    from bnfold.reports import Shapes
 
 WIDEST = 200
 

@@ -13,12 +13,11 @@ from bnfold import limits
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Symbolic, fixed, product
 from bnfold.errors import BadInput
-from bnfold.graph.inference.evaluator import CannotEvaluate, Kernel, can_return, find_kernel
+from bnfold.graph.inference.evaluator import CannotEvaluate, Kernel, Signature, can_return, find_kernel
 from bnfold.graph.inference.symbolic_shapes import SymbolicShapes, is_followed
 from bnfold.graph.nodes import attribute, describe, op, reads_only_shape, required, results
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.shapes import Info
-from bnfold.graph.signature import Signature
 from bnfold.graph.storage import read_tensor
 
 _LONGEST_SHAPE = 64

@@ -12,8 +12,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Dim, Shape, Symbolic, fixed, may_be_negative, product, ratio, unknown
 from bnfold.graph.nodes import attribute, operand
-from bnfold.graph.ops.resize import crops, scales_index
-from bnfold.graph.ops.slices import cuts
+from bnfold.graph.ops.settings import crops, cuts, scales_index
 
 _MOST_AXES = 64
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -10,13 +10,55 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.errors import root_cause
-from bnfold.graph.signature import Signature
 
 Kernel = Callable[[Sequence[Array | None]], list[Array]]
 Types = tuple[ir.DataType | None, ...]
 
-_OLDEST_OPSET = 7  # that onnxruntime loads without a warning
+OLDEST_OPSET = 7  # that onnxruntime promises to run; before it, broadcasting worked differently too
 _SILENT = 4  # every failure arrives as an exception too
+_PLAIN = frozenset(ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS"))
+
+
+class Signature(NamedTuple):
+    """An operator with its attributes. Repeated blocks have equal ones, so kernels and shapes can be cached."""
+
+    op_type: str
+    settings: tuple[tuple[str, ir.AttributeType, Any], ...]  # tensors and types are serialized, to be compared
+    outputs: tuple[bool, ...]  # which are asked for
+
+    @classmethod
+    def of(cls, node: ir.Node) -> "Signature":
+        settings = [
+            (name, attr.type, attr.value if attr.type in _PLAIN else _serialized(attr))
+            for name, attr in sorted(node.attributes.data.items())
+        ]
+        return cls(node.op_type, tuple(settings), tuple([bool(output.name) for output in node.outputs]))
+
+    def proto(self, inputs: Sequence[object]) -> onnx.NodeProto:
+        """`inputs` holds None for each that is left out. The result is shared, so do not change it."""
+        return _proto(self, tuple([given is not None for given in inputs]))
+
+
+@lru_cache(1024)
+def _proto(operator: Signature, inputs: tuple[bool, ...]) -> onnx.NodeProto:
+    node = onnx.NodeProto(
+        op_type=operator.op_type,
+        input=[f"in{i}" if is_given else "" for i, is_given in enumerate(inputs)],
+        output=[f"out{i}" if is_asked_for else "" for i, is_asked_for in enumerate(operator.outputs)],
+    )
+    for name, kind, value in operator.settings:
+        if kind in _PLAIN:
+            node.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, kind, value)))
+        else:
+            node.attribute.add().ParseFromString(value)
+    return node
+
+
+def _serialized(attr: ir.Attr) -> bytes:
+    proto = ir.serde.serialize_attribute(attr) if attr.value is not None else onnx.AttributeProto(name=attr.name)
+    if proto.HasField("t"):
+        proto.t.ClearField("name")
+    return proto.SerializeToString()
 
 
 class CannotEvaluate(Exception):
@@ -33,7 +75,7 @@ def find_kernel(opset: int, operator: Signature, types: Types) -> Kernel | None:
     """A function from inputs of any shape to the outputs that are asked for, if onnxruntime has one."""
     import onnxruntime as ort  # not at the top, since many models compute no constants
 
-    if opset < _OLDEST_OPSET or any(dtype == ir.DataType.STRING or dtype.bitwidth < 8 for dtype in types if dtype):
+    if opset < OLDEST_OPSET or any(dtype == ir.DataType.STRING or dtype.bitwidth < 8 for dtype in types if dtype):
         return None
     node, helper = operator.proto(types), onnx.helper
     inputs = [
@@ -41,7 +83,7 @@ def find_kernel(opset: int, operator: Signature, types: Types) -> Kernel | None:
     ]
     graph = helper.make_graph([node], "constant", inputs, [onnx.ValueInfoProto(name=n) for n in node.output if n])
     # The model's own opset may be newer than onnxruntime, while the operator is not.
-    version = max(onnx.defs.get_schema(node.op_type, opset).since_version, _OLDEST_OPSET)
+    version = max(onnx.defs.get_schema(node.op_type, opset).since_version, OLDEST_OPSET)
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", version)])
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads, options.enable_cpu_mem_arena = _SILENT, 1, False

@@ -1,4 +1,4 @@
-"""The types and shapes of one node's outputs, by onnx's own inference."""
+"""The types and shapes of a node's outputs, by onnx's own inference, and of a layer's input, by its weights."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,9 +9,10 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Dim, Shape, Symbolic, unknown
 from bnfold.graph.inference.corrections import CORRECTIONS, Question
+from bnfold.graph.inference.evaluator import Signature
+from bnfold.graph.nodes import attribute, op
 from bnfold.graph.operators import Tag, has
-from bnfold.graph.shapes import Info
-from bnfold.graph.signature import Signature
+from bnfold.graph.shapes import Info, meet
 
 # Dynamic dimensions are numbered in order of appearance, so that repeated blocks hit the same cache entry.
 _Numbered = tuple[int, tuple[int | str | None, ...] | None]
@@ -85,3 +86,31 @@ def _ask_onnx(
 def _number(kind: onnx.TypeProto.Tensor) -> _Numbered:
     dims = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in kind.shape.dim)
     return kind.elem_type, tuple(dims) if kind.HasField("shape") else None
+
+
+def output_axis(node: ir.Node) -> int:
+    """Which of the first two axes of a layer's stored weights runs over its output channels."""
+    return 0 if node.op_type == "Conv" or has(node, Tag.RECURRENT) or attribute(node, "transB") else 1
+
+
+def demanded(node: ir.Node, weight: Info, info: Info) -> Info:
+    """`info` with what a layer or BatchNorm demands of its input, going by its first parameter."""
+    dims, shape, groups = weight.shape or (), info.shape, attribute(node, "group", 1)
+
+    def channels(dims: Sequence[Dim]) -> Dim:
+        """The first axis holds all the groups, and the second one of them."""
+        return dims[0] if output_axis(node) else dims[1] * groups
+
+    demand: Sequence[Dim | None]
+    match op(node) if isinstance(groups, int) and groups > 0 else "":
+        case "Conv" | "ConvTranspose" if len(dims) > 2:
+            demand = [None, channels(dims), *[None] * len(dims[2:])]
+        case "Gemm" if len(dims) == 2:
+            demand = [None, channels(dims)][:: -1 if attribute(node, "transA") else 1]
+        case "MatMul" if len(dims) > 1 and shape:
+            demand = [*[None] * len(shape[1:]), channels(dims[-2:])]
+        case "BatchNormalization" if len(dims) == 1 and shape:
+            return Info(info.dtype, meet(shape, [None, dims[0], *[None] * len(shape[2:])]))
+        case _:
+            return info
+    return Info(info.dtype or weight.dtype, meet(tuple(unknown() for _ in demand) if shape is None else shape, demand))

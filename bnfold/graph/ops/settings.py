@@ -1,14 +1,24 @@
-"""The settings of Pad, Slice and Transpose, in whichever form an opset gives them."""
+"""The settings of Pad, Slice, Transpose and Resize, in whichever form an opset gives them."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
+from bnfold.algebra.affine import Array
 from bnfold.algebra.blocked import Blocked, Cause
-from bnfold.graph.analysis import Analysis
-from bnfold.graph.nodes import attribute, operand, required
-from bnfold.graph.ops.slices import Cut, cuts
+from bnfold.algebra.dims import Dim, fixed, unknown
+from bnfold.graph.nodes import attribute, op, operand, required
+
+if TYPE_CHECKING:
+    from bnfold.graph.analysis import Analysis
+
+Positions = TypeVar("Positions", range, Array)
+
+_FAR = 2**31 - 1  # exporters write this or more for "to the end"
 
 
 class Padding(NamedTuple):
@@ -33,6 +43,35 @@ def padding_of(analysis: Analysis, node: ir.Node) -> Padding:
     return Padding(before, after, attribute(node, "value", 0.0) if fill is None or not fill.size else fill.item(0))
 
 
+class Cut(NamedTuple):
+    """What a Slice takes along one axis. Each number may be a dynamic dimension."""
+
+    start: Dim
+    end: Dim
+    step: Dim
+
+    def of(self, positions: Positions) -> Positions:
+        """Going down, a start before the front is the front, where Python would take nothing."""
+        start, end, step = fixed(self) or (0, 0, 1)
+        return positions[max(start, -len(positions)) : end : step]
+
+    def length(self, whole: Dim) -> Dim:
+        is_far = isinstance(self.end, int) and self.end >= _FAR
+        if (self.start, self.step) == (0, 1) and (is_far or self.end == whole):
+            return whole
+        # Going down to a far end, onnx takes nothing, while onnxruntime goes to the front.
+        if not isinstance(whole, int) or not (numbers := fixed(self)) or (is_far and numbers[2] < 0):
+            return unknown()
+        return len(self.of(range(whole)))
+
+
+def cuts(node: ir.Node, bounds: Sequence[Array | None]) -> dict[int, Cut]:
+    """`bounds` holds the four inputs after the first."""
+    given = bounds if len(node.inputs) > 1 else [attribute(node, name) for name in ("starts", "ends", "axes", "steps")]
+    starts, ends, axes, steps = (np.ravel([] if bound is None else bound).tolist() for bound in given)
+    return dict(zip(axes or range(len(starts)), map(Cut, starts, ends, steps or [1] * len(starts)), strict=True))
+
+
 def cuts_of(analysis: Analysis, node: ir.Node) -> dict[int, Cut]:
     """What a Slice takes, by axis, counted from the front."""
     rank = len(analysis.shape(required(node)) or ())
@@ -51,3 +90,51 @@ def sliced_axes(analysis: Analysis, node: ir.Node) -> set[int]:
 def order_of(node: ir.Node, rank: int) -> list[int]:
     """A Transpose's permutation."""
     return list(attribute(node, "perm") or range(rank)[::-1])
+
+
+def scales_index(node: ir.Node) -> int:
+    return 1 if len(node.inputs) == 2 else 2
+
+
+def scales_of(analysis: Analysis, node: ir.Node, count: int) -> list[float | None]:
+    """The `count` scales of a node, with None for those that are computed at run time.
+
+    Exporters join constant ones for the batch and the channels to computed ones for the rest.
+    """
+    given = operand(node, scales_index(node))
+    if given is None:
+        return list(attribute(node, "scales", [None] * count))
+    concat = given.producer()
+    scales: list[float | None] = []
+    for part in filter(None, concat.inputs) if concat is not None and op(concat) == "Concat" else [given]:
+        if (numbers := analysis.constant(part)) is not None:
+            scales += np.ravel(numbers).tolist()
+        elif shape := fixed(analysis.shape(part)):
+            scales += [None] * shape[0]
+        else:
+            return [*scales, *[None] * max(count - len(scales), 1)]
+    return scales
+
+
+def resampled_axes(analysis: Analysis, node: ir.Node) -> list[int]:
+    """The axes along which samples may move, given an input of known rank.
+
+    An axis that keeps its length can be among them, since a scale of 1.1 turns 4 samples into 4 others.
+    """
+    old, new = analysis.shape(required(node)) or (), analysis.shape(node.outputs[0])
+    axes = [axis % len(old) for axis in attribute(node, "axes") or range(len(old))]
+    sizes = operand(node, 3)
+    if sizes is None or analysis.shape(sizes) == (0,):
+        return [axis for axis, scale in zip(axes, scales_of(analysis, node, len(axes)), strict=False) if scale != 1]
+    if new is None or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+        return axes
+    return [axis for axis in axes if old[axis] != new[axis]]
+
+
+def crops(node: ir.Node) -> bool:
+    return bool(attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize")
+
+
+def is_shifted(node: ir.Node) -> bool:
+    """Whether samples move even at a scale of 1."""
+    return crops(node) or attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn"

@@ -10,7 +10,7 @@ from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.names import Names
 from bnfold.graph.nodes import all_nodes, attribute, describe, op, required
-from bnfold.graph.ops.resize import scales_of
+from bnfold.graph.ops.settings import scales_of
 
 
 class _Form(NamedTuple):

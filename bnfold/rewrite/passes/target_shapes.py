@@ -9,10 +9,9 @@ import onnx_ir as ir
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.dims import fixed
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.inference.evaluator import find_kernel
+from bnfold.graph.inference.evaluator import Signature, find_kernel
 from bnfold.graph.nodes import attribute, op, operand
 from bnfold.graph.operators import Tag, has
-from bnfold.graph.signature import Signature
 from bnfold.rewrite.edit import New, Operand
 
 _TARGET_INPUT = {"Reshape": 1, "Resize": 3}

@@ -10,9 +10,8 @@ from bnfold.algebra.linear import Linear
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import BATCHNORM, op, reads, required
 from bnfold.graph.ops.batchnorm import is_part_of_batchnorm
-from bnfold.graph.ops.layers import needs_add
+from bnfold.graph.ops.layers import needs_add, weights_of
 from bnfold.graph.ops.low_precision import LowPrecision, is_low_precision, stored_sources
-from bnfold.graph.ops.projections import weights_of
 from bnfold.rewrite.propagate import Propagation
 
 

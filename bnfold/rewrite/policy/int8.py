@@ -18,7 +18,7 @@ from bnfold.algebra.norm import Norm
 from bnfold.graph.nodes import attribute, op, required
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.ops.batchnorm import is_part_of_batchnorm
-from bnfold.graph.ops.projections import data_index
+from bnfold.graph.ops.layers import data_index
 from bnfold.graph.view import ModelView
 from bnfold.rewrite.policy.statistics import statistics_of
 from bnfold.rewrite.propagate import Propagation

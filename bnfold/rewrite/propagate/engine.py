@@ -5,6 +5,7 @@ some transforms by others that give the same result. So once none is left, the e
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
@@ -12,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.affine import IDENTITY, Affine
+from bnfold.algebra.affine import IDENTITY, Affine, along
 from bnfold.algebra.blocked import Blocked, Cause
-from bnfold.graph.nodes import op, reads, required
+from bnfold.algebra.linear import Linear
+from bnfold.graph.nodes import attribute, op, readers, reads, required
 from bnfold.graph.operators import Tag, has
+from bnfold.graph.ops.layers import data_index, needs_add
 from bnfold.graph.view import ModelView
 from bnfold.rewrite.edit import Edge, Edit
-from bnfold.rewrite.propagate.absorbers import absorb, absorb_in_constant
 from bnfold.rewrite.propagate.rules.base import Moves, Site, Transforms, is_absorber, rule_for
 
 # The order of the moves. Joins come last, so that transforms on parallel paths meet there.
@@ -146,7 +148,7 @@ class Propagation:
         if node in self._barriers:
             raise Blocked(self._barriers[node])
         if is_absorber(node) or (site.forward and has(node, Tag.RECURRENT)):
-            return absorb(site, transforms, self.edit)
+            return _absorb(site, transforms, self.edit)
         if has(node, Tag.QUANTIZATION):
             raise Blocked("quantizes an activation", Cause.QUANTIZED)
         rule = rule_for(node)
@@ -157,7 +159,7 @@ class Propagation:
         """Make a tensor's producer apply the transform, and the tensor's other readers undo it."""
         self.at, value = reader, required(reader, index)
         if self.model.analysis.is_constant(value):
-            return absorb_in_constant(self.model, (reader, index), transform, self.edit)
+            return _absorb_in_constant(self.model, (reader, index), transform, self.edit)
         if (producer := value.producer()) is None:
             raise Blocked(f"reads '{value.name}', an input of its graph", Cause.INTERFACE)
         if not transform.fits(self.model.analysis.shape(value)):
@@ -216,3 +218,36 @@ class Propagation:
         if not transform.fits(self.model.analysis.shape(value)):
             raise Blocked("gives a tensor whose size along the channels is not known", Cause.DYNAMIC)
         self.edit.changed[value] = None
+
+
+def _absorb(site: Site, transforms: Transforms, edit: Edit) -> Moves:
+    """End a transform in a layer or a BatchNorm. A MatMul has no bias, so it hands a shift on to the Add after it."""
+    model, node, forward = site
+    old, moves = edit.parameters.get(node) or model.parameters(node), Moves()
+    index = data_index(model.analysis, node) if forward else 0
+    if set(transforms) != {index}:
+        raise Blocked("uses the tensor as a parameter")
+    transform = transforms[index]
+    if forward and attribute(node, "transA"):
+        transform = transform.rearranged(np.transpose, 2)
+    new = old.before(transform) if forward else old.after(transform)
+    if forward and transform.shifts and isinstance(new, Linear) and _has_separate_bias(model, node, new):
+        moves, new = Moves(outputs={0: along(new.axis, shift=new.bias)}), replace(new, bias=0 * new.bias)
+    edit.parameters[node] = new
+    return moves
+
+
+def _has_separate_bias(model: ModelView, node: ir.Node, layer: Linear) -> bool:
+    following = readers(node.outputs[0])
+    is_added = [op(each) for each in following] == ["Add"] and any(map(model.analysis.is_constant, following[0].inputs))
+    return is_added and needs_add(model.analysis, node, layer)
+
+
+def _absorb_in_constant(model: ModelView, edge: Edge, transform: Affine, edit: Edit) -> None:
+    node, index = edge
+    old = np.asarray(edit.inputs[edge] if edge in edit.inputs else model.analysis.constant(required(node, index)))
+    sizes = {axis - old.ndim: length for axis, length in enumerate(old.shape) if length > 1}
+    can_broadcast = has(node, Tag.ARITHMETIC, Tag.SUM) and sizes.items() <= transform.sizes.items()
+    if not (transform.fits(old.shape) or can_broadcast):
+        raise Blocked("has a constant that varies along another axis")
+    edit.inputs[edge] = transform(old)

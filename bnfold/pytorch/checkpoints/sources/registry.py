@@ -16,8 +16,7 @@ from bnfold.pytorch.checkpoints.architecture import SPEC, Architecture, Argument
 from bnfold.pytorch.checkpoints.folders import read_settings
 from bnfold.pytorch.checkpoints.sources.source import Conventions, Source, State
 from bnfold.pytorch.checkpoints.sources.timm import Timm
-from bnfold.pytorch.checkpoints.sources.torch import Torch
-from bnfold.pytorch.checkpoints.sources.torchvision import Torchvision
+from bnfold.pytorch.checkpoints.sources.torch import Torch, Torchvision
 from bnfold.pytorch.checkpoints.sources.transformers import Transformers
 from bnfold.pytorch.checkpoints.sources.ultralytics import Ultralytics
 

@@ -1,6 +1,9 @@
-"""PyTorch's own layers, and the hooks that compute a layer's weight."""
+"""PyTorch's own layers, the hooks that compute a layer's weight, and torchvision's networks."""
 
+import inspect
 import re
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +12,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from bnfold.errors import blaming
+from bnfold.pytorch.checkpoints.architecture import Architecture, Arguments
 from bnfold.pytorch.checkpoints.sources.source import Source, State
 
 _PRUNING = "PruningContainer Identity RandomUnstructured L1Unstructured RandomStructured LnStructured CustomFromMask"
@@ -20,6 +25,7 @@ _NAME_HOLDERS = {
     SpectralNorm: ("name",),
     WeightNorm: ("name",),
 }
+_DETECTION = "BalancedPositiveNegativeSampler BoxCoder BoxLinearCoder Matcher SSDMatcher"
 
 
 class Torch(Source):
@@ -53,3 +59,23 @@ def _weight_names(names: object) -> Any:
     if isinstance(names, list | tuple):
         return inner if all(inner := tuple(map(_weight_names, names))) else None
     return names if isinstance(names, str) and re.fullmatch(r"([a-z]\w*_)?(weight|bias)(_\w+)?", names) else None
+
+
+class Torchvision(Source):
+    name = "torchvision"
+    layers = ("torchvision.models", "torchvision.ops")
+    helpers = (
+        *(f"torchvision.models.detection._utils.{name}" for name in _DETECTION.split()),
+        "torchvision.ops.poolers.LevelMapper",
+    )
+    functions = ("torchvision.ops.boxes.box_iou",)
+
+    def named(self, name: str, folder: Path | None, arguments: Arguments) -> Architecture | None:
+        if "." in name:
+            return None
+        with blaming("cannot use torchvision", "torchvision.models.list_models() gives its names"):
+            build = self.library().models.get_model_builder(name)
+        # Detectors and segmenters download a backbone unless told not to.
+        if "weights_backbone" in inspect.signature(build).parameters:
+            build = partial(build, weights_backbone=None)
+        return Architecture(f"torchvision:{name}", build, arguments)

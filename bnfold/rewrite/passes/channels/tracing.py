@@ -1,6 +1,5 @@
 """Finds a region, and follows its channels from the layers that produce them to those that read them."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -9,27 +8,13 @@ import onnx_ir as ir
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.channels import ValueRange, decayed_filters, output_range, output_range_for
 from bnfold.algebra.linear import Linear
-from bnfold.graph.nodes import BATCHNORM, attribute, has_other_results, op, reads, required
-from bnfold.graph.operators import Tag, has, tagged
+from bnfold.graph.nodes import attribute, has_other_results, op, reads, required
+from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import ModelView
-from bnfold.rewrite.passes.channels import elementwise, layout
+from bnfold.rewrite.passes.channels.crossings import CROSSINGS, KEEPING_CHANNELS
 from bnfold.rewrite.passes.channels.region import Channels, Region
 from bnfold.rewrite.policy.file_size import would_grow
 from bnfold.rewrite.policy.runtimes import Width
-
-# These keep the channels of their first input apart, and can be told of another number of them.
-_KEEPING_CHANNELS = tagged(Tag.LAYOUT, Tag.POOL, Tag.RESIZE, Tag.REDUCTION) - {"ReduceSum"}
-_KEEPING_CHANNELS |= {"Dropout", "Pad", "Slice", "Split"}
-
-# Each gets the channels of one of the node's inputs, and gives those of its outputs or raises Blocked.
-CROSSINGS: dict[str, Callable[[Region, ir.Node, Channels], list[Channels]]] = {
-    **dict.fromkeys(tagged(Tag.MONOTONIC), elementwise.elementwise),
-    **dict.fromkeys(_KEEPING_CHANNELS, layout.moved),
-    BATCHNORM: elementwise.batchnorm,
-    "InstanceNormalization": elementwise.instance_norm,
-    "Concat": layout.concat,
-    "Shape": layout.shape,
-}
 
 
 def tensors_around(model: ModelView, start: ir.Value, whole_groups: bool) -> set[ir.Value]:
@@ -39,7 +24,7 @@ def tensors_around(model: ModelView, start: ir.Value, whole_groups: bool) -> set
         for node in (value.producer(), *value.consumers()):
             if node is not None and node not in crossed and _keeps_channels_apart(model, node, whole_groups):
                 crossed.add(node)
-                data = node.inputs[:1] if op(node) in _KEEPING_CHANNELS or has(node, Tag.LAYER) else node.inputs
+                data = node.inputs[:1] if op(node) in KEEPING_CHANNELS or has(node, Tag.LAYER) else node.inputs
                 further = {v for v in (*data, *node.outputs) if v and not model.analysis.is_constant(v)} - found
                 found |= further
                 waiting += further

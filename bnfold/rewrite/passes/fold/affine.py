@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bnfold.algebra.affine import IDENTITY, Affine
+from bnfold.algebra.affine import IDENTITY, Affine, along
 from bnfold.algebra.blocked import Blocked, Cause
+from bnfold.algebra.combine import identity
 from bnfold.graph.nodes import BATCHNORM, op, required
 from bnfold.graph.operators import Tag, tagged
-from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.edit import Edit, New
 from bnfold.rewrite.passes.base import Context, Pass
 from bnfold.rewrite.passes.fold.failures import DeadEnds, Refusal
 from bnfold.rewrite.policy import file_size, fusions
@@ -176,3 +177,27 @@ def _balanced_placements(transform: Affine) -> Iterator[tuple[Affine, Affine]]:
     rest = transform.undoing(half)
     yield half, rest
     yield Affine(half.scale, transform.shift / rest.scale), Affine(rest.scale)
+
+
+class AsConv(Pass):
+    """Writes a BatchNorm that stays with operators that every accelerator has."""
+
+    name = "as-conv"
+    op_types = frozenset({BATCHNORM})
+    action = "converted"
+
+    def plan(self, node: ir.Node) -> Edit:
+        norm, precision = self.model.norm(node), self.model.precision(node.outputs[0])
+        source: ir.Value | New = required(node)
+        transform = norm.transform
+        if abs(transform.shift).max() > precision.cancellation * norm.output_size:
+            # The mean is too large to cancel against a bias, so it goes first, as in the BatchNorm itself.
+            mean = along(norm.axis, shift=precision.rounded(norm.mean))
+            source, transform = New("Sub", [source, mean.shift]), mean.then(transform)
+        layer = identity(norm.mean.size, -1 - norm.axis).after(transform)
+        precision.check_layer(layer)
+        if layer.window.axes and precision.dtype != np.float64:  # runtimes have no Conv in float64
+            result = New("Conv", [source], parameters=layer, like=node)
+        else:
+            result = New("Add", [New("Mul", [source, transform.scale]), transform.shift])
+        return Edit(replacements={node.outputs[0]: result})

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear, Weights
-from bnfold.graph.inference.weights import output_axis
+from bnfold.graph.inference.shapes import output_axis
 from bnfold.graph.nodes import BATCHNORM, attribute, op, reads, required
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.ops.low_precision import quantizer_of

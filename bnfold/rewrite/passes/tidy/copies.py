@@ -14,8 +14,7 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.dims import Dim, fixed
 from bnfold.graph.nodes import attribute, op, required, sole_reader
-from bnfold.graph.ops.settings import cuts_of
-from bnfold.graph.ops.slices import Cut
+from bnfold.graph.ops.settings import Cut, cuts_of
 from bnfold.rewrite.edit import Edit, New, Operand
 from bnfold.rewrite.passes.base import Tidying
 from bnfold.rewrite.policy.runtimes import MOST_COPIED_PARTS, copies_quickly, is_large_scatter

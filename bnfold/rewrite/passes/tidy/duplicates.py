@@ -8,9 +8,9 @@ from hashlib import sha256
 import onnx_ir as ir
 
 from bnfold.graph.analysis import Analysis
+from bnfold.graph.inference.evaluator import Signature
 from bnfold.graph.nodes import is_needed, op, subgraphs
 from bnfold.graph.operators import Tag, has
-from bnfold.graph.signature import Signature
 from bnfold.graph.storage import every_graph, first_bytes, read_tensor, stored_tensors
 from bnfold.rewrite.edit import Edit, Operand
 from bnfold.rewrite.passes.base import AnyType, Tidying

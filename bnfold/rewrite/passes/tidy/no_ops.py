@@ -5,8 +5,7 @@ import onnx_ir as ir
 
 from bnfold.graph.nodes import attribute, has_other_results, is_needed, op, operand, required
 from bnfold.graph.operators import Tag, has, tagged
-from bnfold.graph.ops.resize import is_shifted, resampled_axes
-from bnfold.graph.ops.settings import padding_of
+from bnfold.graph.ops.settings import is_shifted, padding_of, resampled_axes
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.base import AnyType, Tidying
 
