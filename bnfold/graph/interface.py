@@ -6,6 +6,11 @@ _FIRST_IR_WITH_HIDDEN_WEIGHTS = 4
 _NEARLY_ALL = 5  # more than this many weights are listed for each one that is not
 
 
+def hides_weights(model: ir.Model) -> bool:
+    """Whether the file's IR version allows initializers that are not listed as inputs."""
+    return model.ir_version >= _FIRST_IR_WITH_HIDDEN_WEIGHTS
+
+
 def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
     """An input with an initializer is a weight."""
     return [value for value in graph.inputs if not value.is_initializer()]
@@ -18,7 +23,7 @@ def overridable(model: ir.Model) -> list[ir.Value]:
     """
     listed = [value for value in model.graph.inputs if value.is_initializer()]
     unlisted = [value.const_value for value in model.graph.initializers.values() if not value.is_graph_input()]
-    if model.ir_version < _FIRST_IR_WITH_HIDDEN_WEIGHTS or not unlisted:
+    if not hides_weights(model) or not unlisted:
         return []
     # Shapes, axes and single numbers are settings rather than weights.
     weights = sum(tensor.size > 1 and tensor.dtype.is_floating_point() for tensor in unlisted if tensor is not None)
@@ -32,12 +37,12 @@ def unlist_weights(model: ir.Model) -> int:
     if overridable(model) or not (listed := len(inputs) - len(fed)):
         return 0
     inputs[:] = fed
-    return listed if model.ir_version >= _FIRST_IR_WITH_HIDDEN_WEIGHTS else 0
+    return listed if hides_weights(model) else 0
 
 
 def relist_weights(model: ir.Model) -> None:
     """Old IR versions need every initializer listed as an input."""
-    if model.ir_version < _FIRST_IR_WITH_HIDDEN_WEIGHTS:
+    if not hides_weights(model):
         for value in model.graph.initializers.values():
             if (tensor := value.const_value) is not None:
                 value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())

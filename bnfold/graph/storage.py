@@ -38,11 +38,11 @@ def every_graph(model: ir.Model) -> list[ir.Graph]:
 def stored_tensors(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
     """A graph's own initializers and Constant nodes, less the weights that callers can set."""
     found = {value: value.const_value for value in graph.initializers.values() if not value.is_graph_input()}
-    found |= {node.outputs[0]: _stored_in(node) for node in graph if op(node) == "Constant" and node.outputs}
+    found |= {node.outputs[0]: stored_in(node) for node in graph if op(node) == "Constant" and node.outputs}
     return {value: tensor for value, tensor in found.items() if tensor is not None}
 
 
-def _stored_in(node: ir.Node) -> ir.TensorProtocol | None:
+def stored_in(node: ir.Node) -> ir.TensorProtocol | None:
     """The numbers in a Constant node."""
     for name, attr in node.attributes.items():
         if attr.type == ir.AttributeType.TENSOR:

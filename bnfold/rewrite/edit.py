@@ -74,7 +74,7 @@ def commit(model: ModelView, editor: Editor, edit: Edit) -> tuple[list[ir.Node],
         editor.replace(old, writer.stand_in(old, new))
     for node, parameters in edit.parameters.items():
         writer.set_parameters(node, parameters)
-    removed = editor.prune(edit.unread, lambda node: model.origins[node].position not in model.spared)
+    removed = editor.prune(edit.unread, model.is_spared)
     editor.refresh()
     return edited, removed
 

@@ -49,6 +49,9 @@ def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
         batchnorms, before = find_batchnorms(analysis, origins), cost_of(model, analysis)
         for passes in stages(options):
             driver.run(passes)
+    if options.tidy:
+        editor.store_constants(view.is_spared)
+        editor.name_nodes()
     editor.finish()
     log = Log(
         tuple(driver.rewrites),

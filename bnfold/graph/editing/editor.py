@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from heapq import heappop, heappush
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 
@@ -11,7 +11,9 @@ from bnfold.algebra.precision import Precision
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.history import Origins
 from bnfold.graph.editing.names import Names
+from bnfold.graph.interface import hides_weights
 from bnfold.graph.nodes import all_nodes, attribute, is_needed, name_of, op, operand, subgraphs, walk
+from bnfold.graph.storage import every_graph, stored_in
 
 
 class Editor:
@@ -132,7 +134,7 @@ class Editor:
                 value.name = value.name and self._names.fresh(value.name)
             node.prepend(inner)
 
-    def prune(self, unread: Sequence[ir.Value], may_go: Callable[[ir.Node], bool]) -> list[ir.Node]:
+    def prune(self, unread: Sequence[ir.Value], must_stay: Callable[[ir.Node], bool]) -> list[ir.Node]:
         """Remove dead nodes, starting from `unread` and from what the edits have left unused. Returns them."""
         waiting, removed = self._unread, []
         waiting += unread
@@ -144,12 +146,34 @@ class Editor:
                 del graph.initializers[value.name or ""]
             elif (node := value.producer()) is not None and op(node) and not any(map(is_needed, node.outputs)):
                 nodes = [*(inner for body in subgraphs(node) for inner in walk(body)), node]
-                for gone in nodes if all(map(may_go, nodes)) else ():
+                for gone in () if any(map(must_stay, nodes)) else nodes:
                     waiting += gone.inputs
                     gone.resize_inputs(0)
                     gone.graph.remove(gone)  # type: ignore[union-attr]
                     removed.append(gone)
         return removed
+
+    def store_constants(self, must_stay: Callable[[ir.Node], bool]) -> None:
+        """Turn Constant nodes into initializers, as converters and quantizers look for weights only among those."""
+        model = self.origins.model
+        for node in self.origins.present({"Constant"}):
+            graph, value = cast(ir.Graph, node.graph), node.outputs[0]
+            # A function has no initializers, and in old files a subgraph's would have to be its inputs too.
+            can_hold = graph is self._main or (self._names.root_of(node) is self._main and hides_weights(model))
+            if (
+                can_hold
+                and not (must_stay(node) or value.is_graph_output())
+                and (tensor := stored_in(node)) is not None
+            ):
+                stored = ir.Value(name=value.name, const_value=tensor)
+                self.analysis.learn_stored(stored, tensor)
+                value.replace_all_uses_with(stored)
+                graph.remove(node)
+                graph.register_initializer(stored)
+        self.origins.note_edit()
+
+    def name_nodes(self) -> None:
+        self._names.name_nodes(every_graph(self.origins.model))
 
     def finish(self) -> None:
         """Make the model fit to be saved. onnxruntime's optimizer trusts `value_info`, so none may be stale."""

@@ -1,4 +1,4 @@
-"""The names of a model's tensors. One name always means one value, in the original and in the result."""
+"""The names of a model's tensors and nodes. A tensor's name means the same values in the original and in the result."""
 
 from collections import Counter
 
@@ -10,6 +10,7 @@ from bnfold.graph.nodes import roots, subgraphs
 class Names:
     def __init__(self, model: ir.Model) -> None:
         self.invented: set[str | None] = set()
+        self._node_names: set[str | None] = set()
         self._suffixes: Counter[str] = Counter()
         self._deepest: dict[str | None, int] = {}  # for each name, the innermost level that defines it
         self._depth: dict[ir.Graph | None, int] = {}
@@ -24,6 +25,7 @@ class Names:
             for inner in subgraphs(node):
                 self._collect(inner, root, depth + 1)
             names += (value.name for value in node.outputs)
+            self._node_names.add(node.name)
         self._deepest.update({name: max(depth, self._deepest.get(name, 0)) for name in names})
 
     def root_of(self, node: ir.Node) -> ir.Graph:
@@ -32,7 +34,7 @@ class Names:
 
     def fresh(self, stem: str) -> str:
         name = stem
-        while name in self._deepest:
+        while name in self._deepest or name in self._node_names:
             self._suffixes[stem] += 1
             name = f"{stem}_{self._suffixes[stem]}"
         self._deepest[name] = 0
@@ -50,6 +52,17 @@ class Names:
             for value in (*graph.inputs, *graph.initializers.values()):
                 if value.name in outer:
                     value.name = self.fresh(str(value.name))
+
+    def name_nodes(self, graphs: list[ir.Graph]) -> None:
+        """Give each node a name that no other node or tensor has, as some runtimes keep them all in one table."""
+        nodes = [node for graph in graphs for node in graph]
+        taken = {value.name for node in nodes for value in node.outputs}
+        taken.update(value.name for graph in graphs for value in (*graph.inputs, *graph.initializers.values()))
+        self._node_names.update(node.name for node in nodes)
+        for node in nodes:
+            if not node.name or node.name in taken:
+                node.name = self.fresh(f"{node.name}_{node.op_type}" if node.name else node.op_type)
+            taken.add(node.name)
 
     def can_move(self, value: ir.Value) -> bool:
         """Whether a tensor's name may be defined earlier, where it could clash with a subgraph's own."""

@@ -88,7 +88,7 @@ class Tidying(Pass):
     def holds_kept(self, node: ir.Node) -> bool:
         """Whether --keep spares something in a node's subgraphs."""
         inner = (each for body in subgraphs(node) for each in walk(body))
-        return any(self.model.origins[each].position in self.model.spared for each in inner)
+        return any(map(self.model.is_spared, inner))
 
     def must_stay_computed(self, value: ir.Value) -> bool:
         """Whether a reader breaks a rule of ONNX that runtimes check only on stored tensors, as they load a model."""

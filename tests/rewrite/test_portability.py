@@ -1,0 +1,60 @@
+"""What other runtimes and converters need of a result."""
+
+from collections import Counter
+
+import onnx
+import pytest
+from graphs import Builder, build, conv_bn, error
+from onnx import numpy_helper
+
+import bnfold
+
+
+def graphs_in(graph):
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        yield from graphs_in(attribute.g)
+
+
+def constant(g, *shape):
+    return g.Constant(value=numpy_helper.from_array(g.normal(*shape).astype("f")))
+
+
+def branching(g):
+    x = g.Tanh(g.Conv(g.image(), constant(g, 6, 6, 1, 1)))
+    then, otherwise = (g.body(lambda: g.Tanh(g.Conv(x, constant(g, 6, 6, 1, 1)))) for _ in range(2))
+    return g.If(g.input(dtype=bool), then_branch=then, else_branch=otherwise)
+
+
+def clashing(g):
+    """Nodes are named after a weight that the fold makes, after a tensor, after each other, and not at all."""
+    x = g.Tanh(conv_bn(g), name=f"{g.weights[0].name}_folded")
+    return g.Tanh(g.Sin(g.Cos(g.Sin(x, name=x), name="twice"), name="twice"))
+
+
+@pytest.mark.parametrize("recipe", [clashing, branching])
+def test_every_node_has_a_name_of_its_own(recipe):
+    graphs = list(graphs_in(bnfold.fold(build(recipe), verify=False).model.graph))
+    names = Counter(name for graph in graphs for node in graph.node for name in (node.name, *node.output))
+    names.update(value.name for graph in graphs for value in (*graph.input, *graph.initializer))
+    assert "" not in names and set(names.values()) == {1}
+
+
+def test_a_name_that_clashes_with_nothing_stays():
+    assert bnfold.fold(build(conv_bn)).model.graph.node[0].name == "conv"
+
+
+@pytest.mark.parametrize(("ir_version", "opset", "left"), [(9, 18, 0), (3, 8, 2)])
+def test_constants_become_initializers(ir_version, opset, left):
+    model = build(branching, ir_version=ir_version, opset=opset)
+    result = bnfold.fold(model).model
+    onnx.checker.check_model(result)
+    assert sum(node.op_type == "Constant" for graph in graphs_in(result.graph) for node in graph.node) == left
+    assert error(model, result) < 1e-6
+
+
+def test_a_constant_stays_a_node_where_it_must():
+    g = Builder()
+    kept, output = g.Constant(value_floats=[1.0, 2.0], name="kept"), constant(g, 3)
+    model = g.model([g.Pow(g.input(2), kept), output])
+    assert [node.op_type for node in bnfold.fold(model, keep="kept").model.graph.node].count("Constant") == 2
