@@ -20,7 +20,7 @@ class Cause(Enum):
     DAMAGED = "statistics are damaged", "recalibrate or retrain the model"
     QUANTIZED = "the model is already quantized", "fold before quantizing"
     PRECISION = "too many digits would be lost", "fold in float32 before converting, or pass --as-conv"
-    OPTION = "an option rules it out", "drop --keep or --adjacent-only"
+    OPTION = "an option rules it out", "drop --keep, --skip or --adjacent-only"
     INT8 = "int8 would lose accuracy", "if the model will not be quantized, pass --float-only"
     UNCHECKED = "it did not pass its check", "give real data with --inputs"
 

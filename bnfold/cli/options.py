@@ -2,6 +2,7 @@
 
 import functools
 import os
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -61,8 +62,17 @@ def rewrite_options(but: str = "") -> Decorator:
     return _stacked(*(_rewrite_option(name) for name in OPTIONS if name != but))
 
 
+class _SkipOption(click.Option):
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
+        from bnfold.rewrite.pipeline import pass_names  # only now, as the passes import onnx
+
+        names = textwrap.fill(", ".join(pass_names()), 48, break_on_hyphens=False)
+        return f"{self.opts[0]} {self.metavar}", f"{self.help} The passes:\n\n\b\n{names}"  # click keeps these lines
+
+
 def _rewrite_option(name: str) -> Decorator:
     default, settings = OPTIONS[name].default, OPTIONS[name].metadata
     if default is True:
         return off_switch(name, settings["help"])
-    return click.option(flag_of(name), is_flag=default is False, multiple=default == (), **settings)
+    kind = _SkipOption if name == "skip" else click.Option
+    return click.option(flag_of(name), cls=kind, is_flag=default is False, multiple=default == (), **settings)

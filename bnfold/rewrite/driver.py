@@ -23,10 +23,11 @@ class Removal(NamedTuple):
 
 
 class Driver:
-    """`excluded` names the rewrites to leave out, each with what was wrong with it."""
+    """`skipped` names the passes to leave out, and `excluded` single rewrites, each with what was wrong with it."""
 
-    def __init__(self, context: Context, editor: Editor, excluded: Mapping[RewriteId, str]) -> None:
+    def __init__(self, context: Context, editor: Editor, skipped: set[str], excluded: Mapping[RewriteId, str]) -> None:
         self.context, self.origins, self._editor, self._excluded = context, context.model.origins, editor, excluded
+        self.skipped = skipped
         self.rewrites: list[Rewrite] = []
         self.removals: dict[int, Removal] = {}  # by position in the original
         self.obstacles: dict[RewriteId, Blocked] = {}  # those of the latest try
@@ -51,6 +52,8 @@ class Driver:
             key = RewriteId(current.name, self.origins[node].position)
             self.obstacles.pop(key, None)
             try:
+                if current.name in self.skipped:
+                    raise Blocked("is left alone by --skip", Cause.OPTION)
                 if key in self._excluded:
                     raise Blocked(self._excluded[key], Cause.UNCHECKED)
                 self.context.model.check_editable(node)

@@ -20,7 +20,7 @@ from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.base import Context
 from bnfold.rewrite.passes.fold.affine import FoldAffine
 from bnfold.rewrite.passes.merge.layers import MergeBranches
-from bnfold.rewrite.pipeline import stages
+from bnfold.rewrite.pipeline import skipped_passes, stages
 
 _NAMES_SHOWN = 3
 
@@ -44,7 +44,7 @@ def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
     kept = {origin.position: options.keeping(origin.name or "") for origin in origins.values() if options.keep}
     unused = set(options.keep).difference(*kept.values())
     view = ModelView(analysis, origins, spared={position for position, patterns in kept.items() if patterns})
-    driver = Driver(Context(view, options), editor, excluded)
+    driver = Driver(Context(view, options), editor, skipped_passes(options), excluded)
     with np.errstate(all="ignore"):  # results that are not finite are caught where they matter
         batchnorms, before = find_batchnorms(analysis, origins), cost_of(model, analysis)
         for passes in stages(options):
@@ -56,7 +56,7 @@ def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
     log = Log(
         tuple(driver.rewrites),
         _outcomes(batchnorms, driver),
-        _unmerged(driver),
+        () if MergeBranches.name in driver.skipped else _unmerged(driver),
         driver.counts,
         (*driver.notes, *(f"--keep '{pattern}' matches no node" for pattern in options.keep if pattern in unused)),
         before,

@@ -27,6 +27,7 @@ class Options:
     tidy: bool = option(True, "Leave unrelated nodes as they are.")
     adjacent_only: bool = option(False, "Change the values of no tensor that survives.")
     keep: tuple[str, ...] = option((), "Leave nodes with such a name alone. Repeatable.", metavar="GLOB")
+    skip: tuple[str, ...] = option((), "Leave out this pass. Repeatable.", metavar="PASS")
     float_only: bool = option(False, "Also make the folds that would hurt int8 quantization.")
     as_conv: bool = option(False, "Write each BatchNorm that stays as a depthwise 1x1 Conv.")
     expand_weights: bool = option(False, "Store computed weights in full, even if the file grows.")

@@ -1,5 +1,8 @@
 """Which passes there are, and in what order they are tried."""
 
+from difflib import get_close_matches
+
+from bnfold.errors import BadInput
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.base import Pass
 from bnfold.rewrite.passes.channels.removal import RemoveChannels, SkipConstantFilters
@@ -59,3 +62,16 @@ def stages(options: Options) -> list[list[type[Pass]]]:
     finishing = shrinking | {SkipConstantFilters: options.shrink}
     targeting = {Equalize: options.merge and not options.float_only, AsConv: options.as_conv}
     return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, targeting)]
+
+
+def pass_names() -> list[str]:
+    return sorted({kind.name for stage in stages(Options(as_conv=True)) for kind in stage})
+
+
+def skipped_passes(options: Options) -> set[str]:
+    """The passes that `--skip` names, in any case, and perhaps several with commas between them."""
+    names = {name.strip().lower().replace("_", "-") for given in options.skip for name in given.split(",")}
+    if unknown := sorted(names.difference(known := pass_names())):
+        (nearest,) = get_close_matches(unknown[0], known, n=1, cutoff=0)
+        raise BadInput(f"--skip knows no pass '{unknown[0]}'. Did you mean '{nearest}'? --help lists them all")
+    return names

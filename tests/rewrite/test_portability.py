@@ -4,7 +4,7 @@ from collections import Counter
 
 import onnx
 import pytest
-from graphs import Builder, build, conv_bn, error
+from graphs import Builder, build, conv_bn, error, folded, left
 from onnx import numpy_helper
 
 import bnfold
@@ -44,12 +44,12 @@ def test_a_name_that_clashes_with_nothing_stays():
     assert bnfold.fold(build(conv_bn)).model.graph.node[0].name == "conv"
 
 
-@pytest.mark.parametrize(("ir_version", "opset", "left"), [(9, 18, 0), (3, 8, 2)])
-def test_constants_become_initializers(ir_version, opset, left):
+@pytest.mark.parametrize(("ir_version", "opset", "nodes"), [(9, 18, 0), (3, 8, 2)])
+def test_constants_become_initializers(ir_version, opset, nodes):
     model = build(branching, ir_version=ir_version, opset=opset)
     result = bnfold.fold(model).model
     onnx.checker.check_model(result)
-    assert sum(node.op_type == "Constant" for graph in graphs_in(result.graph) for node in graph.node) == left
+    assert sum(node.op_type == "Constant" for graph in graphs_in(result.graph) for node in graph.node) == nodes
     assert error(model, result) < 1e-6
 
 
@@ -58,3 +58,25 @@ def test_a_constant_stays_a_node_where_it_must():
     kept, output = g.Constant(value_floats=[1.0, 2.0], name="kept"), constant(g, 3)
     model = g.model([g.Pow(g.input(2), kept), output])
     assert [node.op_type for node in bnfold.fold(model, keep="kept").model.graph.node].count("Constant") == 2
+
+
+def spelled_out_hardswish(g):
+    x = conv_bn(g)
+    return g.Div(g.Mul(x, g.Clip(g.Add(x, 3.0), 0.0, 6.0)), 6.0)
+
+
+@pytest.mark.parametrize("name", ["hardswish", "HardSwish", "pads, hardswish"])
+def test_a_pass_can_be_skipped(name):
+    assert left(folded(spelled_out_hardswish)) == "Conv HardSwish Relu"
+    assert left(folded(spelled_out_hardswish, skip=name)) == "Add Clip Conv Div Mul Relu"
+
+
+def test_a_skipped_fold_is_reported():
+    report = folded(conv_bn, skip="batchnorm")
+    assert report.after.batchnorms == 1 and "--skip" in report.kept[0].detail
+
+
+def test_an_unknown_pass_is_bad_input_and_the_help_lists_the_names(cli, model):
+    result = cli("fold", model, "--skip", "hardswsh")
+    assert result.exit_code == 2 and "Did you mean 'hardswish'" in result.stderr
+    assert "dead-channels," in "".join(cli("fold", "--help").stdout.split())
