@@ -80,18 +80,27 @@ def has_faint_channels(layer: Linear) -> bool:
     return _has_faint_channels.setdefault(layer, is_faint(peaks(1, 2)) or is_faint(peaks(2, 1)))
 
 
-def gains(layer: Linear) -> Array:
-    """The most that each output can change with each input, as [group, out, in]."""
+def _magnitudes(layer: Linear) -> Array:
+    """The absolute weights as [group, out, in], summed over the kernel and without the layer's scales."""
     weights, taps = layer.weights.read(), math.prod(layer.window.kernel)
     sums = np.abs(weights, dtype=np.promote_types(weights.dtype, np.float32), order="C").reshape(-1, taps)
     sums = sums @ np.ones(taps, sums.dtype) if taps > 1 else sums  # many times as fast as a sum along short rows
-    factor = np.abs(layer.factor())
-    return np.asarray(sums.reshape(weights.shape[:3]) * factor.reshape(factor.shape[:3]))
+    return np.asarray(sums.reshape(weights.shape[:3]))
+
+
+def _gains(layer: Linear) -> Array:
+    """The most that each output of a layer with one group can change with each input."""
+    return np.asarray(_magnitudes(layer)[0] * np.outer(np.abs(layer.out_scale), np.abs(layer.in_scale)))
+
+
+def _filter_peaks(layer: Linear) -> Array:
+    return np.asarray(layer.weights.peaks * np.abs(layer.out_scale) * np.abs(layer.in_scale).max())
 
 
 def output_range(layer: Linear, precision: Precision) -> ValueRange:
     """For an input that may be anything."""
-    return ValueRange.around(layer.bias, gains(layer).sum(axis=2).ravel() * precision.largest).within(precision)
+    radius = _filter_peaks(layer) * (layer.cost // layer.outputs) * precision.largest
+    return ValueRange.around(layer.bias, radius).within(precision)
 
 
 def output_range_for(layer: Linear, given: ValueRange) -> ValueRange:
@@ -108,12 +117,15 @@ def decayed_filters(layer: Linear, readers: Sequence[Linear], precision: Precisi
     Only rectifiers and pools may lie between the layer and its readers, so that all terms grow alike with the input.
     A filter is then compared, for each input separately, with what that input contributes through the other filters.
     """
-    own, margin = gains(layer)[0], precision.eps**2
+    peaks, margin, none = _filter_peaks(layer), precision.eps**2, np.zeros(layer.outputs, bool)
+    if not ((peaks > 0) & (peaks <= margin * peaks.max())).any():
+        return none
+    own = _gains(layer)
     decayed = np.asarray((own <= margin * own.max(axis=0)).all(axis=1))
-    for theirs in (gains(reader)[0] for reader in readers) if own[decayed].any() else ():
-        if (theirs[:, decayed] @ own[decayed] > margin * (theirs @ own)).any():
-            return np.zeros_like(decayed)
-    return decayed
+    is_magnified = (
+        (theirs[:, decayed] @ own[decayed] > margin * (theirs @ own)).any() for theirs in map(_gains, readers)
+    )
+    return none if any(is_magnified) else decayed
 
 
 class Needs(NamedTuple):
@@ -125,13 +137,13 @@ class Needs(NamedTuple):
 
 def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
     """A term is not needed if all such terms together stay below the rounding of the least that the sum can hold."""
-    gain = gains(layer)
-    least = np.abs(layer.bias).reshape(layer.groups, -1)
-    if not layer.window.is_padded:  # at a padded border, any term but the bias may be missing
-        nearest_to_zero = np.abs(np.clip(0, given.low, given.high))
-        least = least + np.einsum("goi,gi->go", gain, nearest_to_zero.reshape(layer.groups, -1))
-    allowed = np.maximum(least * precision.eps / 2 / gain.shape[2], precision.floor)
-    sensitivity = np.divide(gain, allowed[..., None], out=gain).max(axis=1).ravel()
+    weights, by_group = _magnitudes(layer), (layer.groups, -1)
+    in_scale, out_scale = np.abs(layer.in_scale), np.abs(layer.out_scale)
+    least, nearest_to_zero = np.abs(layer.bias), np.abs(np.clip(0, given.low, given.high)) * in_scale
+    if nearest_to_zero.any() and not layer.window.is_padded:  # at a padded border, any term but the bias may be missing
+        least = least + out_scale * np.einsum("goi,gi->go", weights, nearest_to_zero.reshape(by_group)).ravel()
+    allowed = np.maximum(least * precision.eps / 2 / weights.shape[2], precision.floor)
+    sensitivity = in_scale * np.einsum("goi,go->gi", weights, (out_scale / allowed).reshape(by_group)).ravel()
     return Needs(sensitivity * given.radius > 1, sensitivity * np.abs(given.center) > 1)
 
 
@@ -149,13 +161,15 @@ def without_constants(layer: Linear, removed: Array, carriers: Array) -> Linear:
     )
 
     def read() -> Array:
-        weights = np.asarray(layer.weights.read() * layer.factor())
+        weights = layer.weights.read()
+        dtype = np.promote_types(weights.dtype, np.float32) if (layer.in_scale == 1).all() else np.float64
+        weights = np.multiply(weights, replace(layer, out_scale=np.ones(1)).factor(), dtype=dtype, casting="same_kind")
         kernels = np.einsum("goi...,gi->go...", weights, removed)
         groups, inputs = shares.nonzero()
         weights[groups, :, inputs] += np.einsum("n,no...->no...", shares[groups, inputs], kernels[groups])
-        return weights
+        return np.asarray(weights)
 
-    return Linear(Weights(read, layer.weights.shape), layer.window, layer.bias)
+    return Linear(Weights(read, layer.weights.shape), layer.window, layer.bias, out_scale=layer.out_scale)
 
 
 def narrowed(layer: Linear, outputs: Array, inputs: Array) -> Linear:
