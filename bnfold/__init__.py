@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bnfold.commands.export import export as export
     from bnfold.commands.fold import fold as fold
     from bnfold.commands.fold import inspect as inspect
+    from bnfold.commands.quantize import quantize as quantize
     from bnfold.commands.recalibrate import recalibrate as recalibrate
     from bnfold.commands.verify import verify as verify
 
@@ -25,6 +26,7 @@ __all__ = [
     "bench",
     "fold",
     "inspect",
+    "quantize",
     "verify",
 ]
 
@@ -32,7 +34,8 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `--help` loads no onnx and `fold` no torch.
-_COMMANDS = {name: name for name in ("fold", "verify", "bench", "export", "recalibrate")} | {"inspect": "fold"}
+_COMMANDS = {name: name for name in ("fold", "quantize", "verify", "bench", "export", "recalibrate")}
+_COMMANDS["inspect"] = "fold"
 
 
 @collector_paused()

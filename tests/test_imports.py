@@ -16,7 +16,7 @@ LAYERS = [
     "graph",
     "files",
     "rewrite check",
-    "pytorch",
+    "pytorch quantization",
     "commands",
 ]
 HEIGHTS = {

@@ -44,14 +44,15 @@ position_option = click.option("--by-position", is_flag=True, help="Pair inputs 
 custom_ops_option = click.option(
     "--custom-ops", multiple=True, type=FILE, metavar="LIB", help="A library of custom operators for onnxruntime."
 )
+input_shape_option = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    metavar="[NAME:]SHAPE",
+    help="Such as 1,3,224,224 or image:1x3x224x224. Repeatable.",
+)
 input_options = _stacked(
-    click.option(
-        "--input-shape",
-        "input_shapes",
-        multiple=True,
-        metavar="[NAME:]SHAPE",
-        help="Such as 1,3,224,224 or image:1x3x224x224. Repeatable.",
-    ),
+    input_shape_option,
     click.option("--inputs", type=FILE, metavar="FILE.npz", help="Real inputs by name, in place of random ones."),
     click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the random inputs."),
 )

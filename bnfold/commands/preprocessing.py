@@ -40,7 +40,7 @@ def preprocessed(document: Document, options: Options) -> Preprocessed:
     mean, std, reverse = options.input_mean, options.input_std, options.reverse_channels
     if mean is None and std is None and not reverse:
         return Preprocessed(document)
-    means, stds = _numbers("--input-mean", mean, default=0), _numbers("--input-std", std, default=1)
+    means, stds = per_channel("--input-mean", mean, default=0), per_channel("--input-std", std, default=1)
     if stds.min() <= 0:
         raise BadInput(f"--input-std divides the input, so it must be positive, not {stds.min():g}")
     if 1 < means.size != stds.size > 1:
@@ -68,7 +68,7 @@ def _redirect(graph: onnx.GraphProto, old: str, new: str) -> None:
             return
 
 
-def _numbers(flag: str, given: PerChannel, default: float) -> Array:
+def per_channel(flag: str, given: PerChannel, default: float) -> Array:
     items = re.findall(r"[^\s,;()\[\]]+", given) if isinstance(given, str) else default if given is None else given
     try:
         numbers = np.ravel(np.asarray(items, np.float64))

@@ -41,6 +41,7 @@ class Tag(IntEnum):
     MONOTONIC = auto()  # in each operand, between the turning points that dead-channel removal tries
     CHANNELS_FIRST = auto()  # its input has the channels on axis 1
     ON_SHAPES = auto()  # it is followed on shapes with dynamic dimensions
+    KEEPS_GRID = auto()  # it only picks among its inputs' numbers, and runtimes do that on int8 as it is
     # How it treats rounding errors
     ROUNDS = auto()  # its result is rounded
     ACCUMULATES = auto()  # it rounds each term of a sum, which matters where terms cancel
@@ -63,7 +64,7 @@ Ceil                    elementwise discontinuous
 Celu                    elementwise monotonic
 Clip                    elementwise gate monotonic compresses
 Compress                gathers selects
-Concat                  variadic
+Concat                  variadic keeps_grid
 ConcatFromSequence      unpacks
 ConstantOfShape         repeats
 Conv                    layer channels_first accumulates
@@ -80,7 +81,7 @@ Erf                     elementwise gate monotonic rounds
 Exp                     elementwise rounds compresses
 Expand                  copies repeats
 EyeLike                 repeats
-Flatten                 reshape layout copies
+Flatten                 reshape layout copies keeps_grid
 Floor                   elementwise discontinuous
 Gather                  copies gathers
 GatherElements          gathers
@@ -107,7 +108,7 @@ LogSoftmax              compresses
 LSTM                    recurrent accumulates
 MatMul                  layer accumulates
 Max                     elementwise variadic monotonic on_shapes
-MaxPool                 pool
+MaxPool                 pool keeps_grid
 Mean                    elementwise variadic monotonic
 Min                     elementwise variadic monotonic on_shapes
 Mish                    elementwise monotonic
@@ -138,8 +139,8 @@ ReduceMin               reduction
 ReduceProd              on_shapes
 ReduceSum               reduction accumulates
 Relu                    elementwise rectifier monotonic
-Reshape                 reshape layout copies
-Resize                  resize repeats accumulates
+Reshape                 reshape layout copies keeps_grid
+Resize                  resize repeats accumulates keeps_grid
 RNN                     recurrent accumulates
 Round                   elementwise discontinuous
 Selu                    elementwise monotonic
@@ -151,14 +152,14 @@ SequenceLength          unpacks
 Sigmoid                 elementwise gate monotonic rounds compresses
 Sign                    elementwise discontinuous
 Sin                     elementwise rounds
-Slice                   copies selects
+Slice                   copies selects keeps_grid
 Softmax                 rounds compresses
 Softplus                elementwise monotonic rounds
 Softsign                elementwise monotonic
-Split                   copies
+Split                   copies keeps_grid
 SplitToSequence         packs
 Sqrt                    elementwise rounds compresses
-Squeeze                 reshape layout copies
+Squeeze                 reshape layout copies keeps_grid
 Sub                     elementwise arithmetic sum monotonic on_shapes rounds
 Sum                     elementwise sum variadic monotonic rounds
 Swish                   elementwise monotonic
@@ -166,9 +167,9 @@ Tanh                    elementwise gate monotonic rounds compresses
 ThresholdedRelu         elementwise
 Tile                    copies repeats
 TopK                    discontinuous
-Transpose               layout copies
+Transpose               layout copies keeps_grid
 Unique                  selects
-Unsqueeze               reshape layout copies
+Unsqueeze               reshape layout copies keeps_grid
 Upsample                resize
 Where                   elementwise
 ZipMap                  packs

@@ -3,6 +3,7 @@
 from bnfold.reports.bench import BenchReport, Latency, Timing
 from bnfold.reports.fold import Action, BatchEntry, BatchReport, Census, FoldReport, Outcome
 from bnfold.reports.pytorch import ExportReport, Movement, RecalibrationReport, Shape
+from bnfold.reports.quantize import Fidelity, FloatLayer, QuantizeReport
 from bnfold.reports.verify import Comparison, Shapes, VerifyReport
 
 __all__ = [
@@ -13,10 +14,13 @@ __all__ = [
     "Census",
     "Comparison",
     "ExportReport",
+    "Fidelity",
+    "FloatLayer",
     "FoldReport",
     "Latency",
     "Movement",
     "Outcome",
+    "QuantizeReport",
     "RecalibrationReport",
     "Shape",
     "Shapes",

@@ -1,0 +1,143 @@
+"""`bnfold quantize`: fold, calibrate, quantize, check, and only then deliver."""
+
+import logging
+import math
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bnfold.check.inputs.declared import describe
+from bnfold.check.runtime import Feeds, Libraries, Runtime
+from bnfold.check.user_inputs import Input, ShapesLike, bind, by_name, parse_shapes
+from bnfold.commands.attempts import Checking, rewrite
+from bnfold.commands.batch import PathLike
+from bnfold.commands.bench.providers import ProviderRuntime
+from bnfold.commands.bench.timing import Contestant, check_min_speedup, race, require_speedup
+from bnfold.commands.preprocessing import PerChannel, per_channel
+from bnfold.data.images import PixelScale
+from bnfold.data.user_code import hosting
+from bnfold.errors import BadInput, CheckFailed, owns_its_faults
+from bnfold.files.atomic import refuse_to_overwrite
+from bnfold.files.load import Document, ModelFile, ModelLike, load, reopen
+from bnfold.files.repairs import runnable
+from bnfold.files.save import drafting
+from bnfold.graph.analysis import Analysis
+from bnfold.graph.interface import fed_inputs
+from bnfold.graph.nodes import all_nodes
+from bnfold.graph.operators import Tag, has
+from bnfold.quantization.holdout import Split
+from bnfold.quantization.samples import DataLike, Samples
+from bnfold.quantization.search import Search
+from bnfold.quantization.subject import Subject
+from bnfold.reports import FoldReport, QuantizeReport
+from bnfold.rewrite.options import Options
+
+_log = logging.getLogger("bnfold")
+
+_LEAST_OPSET = 14  # 13 has a step for each channel of the weights, and 14 has HardSwish
+
+
+@owns_its_faults
+def quantize(
+    model: ModelLike,
+    output: PathLike | None = None,
+    *,
+    data: DataLike,
+    samples: int | None = None,
+    image_mean: PerChannel = None,
+    image_std: PerChannel = None,
+    image_order: str | None = None,
+    input_shapes: ShapesLike = (),
+    min_snr: float = 15,
+    keep: str | Iterable[str] = (),
+    min_speedup: float | None = None,
+    custom_ops: Libraries = (),
+) -> QuantizeReport:
+    """Quantize a model to int8, into the file `output`, or else into the report's `model`.
+
+    Raises a BnfoldError, and writes nothing, if an output cannot reach `min_snr` decibels or a gate fails.
+    """
+    if not math.isfinite(min_snr):
+        raise BadInput(f"--min-snr must be a number of decibels, not {min_snr}")
+    check_min_speedup(min_speedup)
+    pixels = _pixel_scale(image_mean, image_std, image_order)
+    target, runtime = None if output is None else Path(output), Runtime(tuple(custom_ops))
+    _log.info("reading the model")
+    original = (document := runnable(load(model))).file
+    refuse_to_overwrite(target, model, data, *original.data_files, *runtime.custom_ops)
+    analysis = Analysis(document.model)
+    stream = Samples(data, _inputs(document, analysis, input_shapes), samples, pixels)
+
+    with drafting(target) if target else nullcontext() as draft, hosting(), np.errstate(all="ignore"):
+        split = Split(stream)
+        fold, folded = _folded(document, analysis.opset, split.first, runtime)
+        del document, analysis
+        options = Options(keep=(keep,) if isinstance(keep, str) else tuple(keep))
+        subject = Subject(reopen(folded), options, replace(runtime, optimize=True))
+        result = Search(subject, split).best(min_snr)
+        report = QuantizeReport(
+            outputs=result.outputs,
+            min_snr_db=min_snr,
+            calibration_samples=split.calibrated * stream.batch_size,
+            held_out_samples=len(split.held_out) * stream.batch_size,
+            input_shapes={name: array.shape for name, array in split.held_out[0].items()},
+            int8_layers=result.int8_layers,
+            float_layers=result.float_layers,
+            bytes_before=original.size,
+            bytes_after=result.file.size,
+            fold=fold,
+            notes=(*stream.notes, *subject.notes, *fold.notes),
+        )
+        if result.snr < min_snr:
+            raise CheckFailed(f"no int8 model reaches --min-snr {min_snr:g}: the best has {result.snr:.1f} dB", report)
+        report = _timed(report, original, result.file, split.held_out[0], runtime, min_speedup)
+        if not draft:
+            return replace(report, model=result.file.proto())
+        written = reopen(result.file)
+        draft.write(written.model, written.extras)
+        return replace(report, output=target, notes=report.notes + draft.publish())
+
+
+def _pixel_scale(mean: PerChannel, std: PerChannel, order: str | None) -> PixelScale | None:
+    if order is not None and order.lower() not in ("rgb", "bgr"):
+        raise BadInput(f"--image-order is rgb or bgr, not {order!r}")
+    if mean is None and std is None:
+        if order is not None:
+            raise BadInput("--image-order needs --image-mean or --image-std, as the scale of pixels is never guessed")
+        return None
+    is_bgr = order is not None and order.lower() == "bgr"
+    return PixelScale(per_channel("--image-mean", mean, 0), per_channel("--image-std", std, 1), is_bgr)
+
+
+def _inputs(document: Document, analysis: Analysis, shapes: ShapesLike) -> dict[str, Input]:
+    inputs = describe({str(value.name): value for value in fed_inputs(document.model.graph)}, analysis)
+    given = by_name(parse_shapes(shapes), inputs, "--input-shape")
+    return inputs | {name: bind(name, inputs[name], dims, {}) for name, dims in given}
+
+
+def _folded(document: Document, opset: int, sample: Feeds, runtime: Runtime) -> tuple[FoldReport, ModelFile]:
+    """Every fold is made, since a step for each channel undoes whatever a fold does to the channels' ranges."""
+    if document.extras.training_info:
+        raise BadInput(f"{document.file.name} has training graphs; export it for inference")
+    if any(has(node, Tag.QUANTIZATION) or node.op_type.startswith("QLinear") for node in all_nodes(document.model)):
+        raise BadInput(f"{document.file.name} is quantized already: give the float model")
+    options = Options(float_only=True, expand_weights=True, opset=max(opset, _LEAST_OPSET))
+    report, file = rewrite(document, options, None, Checking(None, (), sample, 0, runtime))
+    return replace(report, model=None), file
+
+
+def _timed(
+    report: QuantizeReport, original: ModelFile, result: ModelFile, feeds: Feeds, runtime: Runtime, least: float | None
+) -> QuantizeReport:
+    _log.info("timing both models")
+    one_thread = ProviderRuntime(runtime.custom_ops, optimize=True, threads=1)
+    timing = race([Contestant(original, feeds), Contestant(result, feeds)], one_thread, least)
+    report = replace(report, timing=timing)
+    if timing.speedup < 1 and timing.verdict == "slower":
+        slower = f"int8 is slower than float on this CPU, at {timing.speedup:.2f}x: it only makes the file smaller"
+        report = replace(report, notes=(slower, *report.notes))
+    require_speedup(timing, least, report)
+    return report

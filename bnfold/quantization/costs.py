@@ -1,0 +1,92 @@
+"""How long each operation takes in float and in int8, in nanoseconds.
+
+Choosing by this model, and not by timing, makes the same call give the same file. Each number was measured with
+onnxruntime 1.32's profiler, on one thread of an AMD EPYC (Zen 5) with AVX-512 VNNI. `python -m benchmarks.kernels`
+measures them again.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from bnfold.algebra.linear import Linear
+from bnfold.algebra.statistics import Statistics
+from bnfold.graph.nodes import op
+from bnfold.graph.operators import Tag, has
+from bnfold.quantization.operations import Kind, Operation
+
+# QLinearConv has fast kernels only for multiples of these. A 5x5 depthwise Conv on 28x28 takes 121 us with 72 channels
+# and 48 us with 80. A first 3x3 Conv on 224x224 takes 568 us with 3 input channels and 155 us with 4.
+DEPTHWISE_CHANNELS = 16
+_DENSE_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Time:
+    in_float: float
+    in_int8: float
+
+    def __mul__(self, count: float) -> "Time":
+        return Time(self.in_float * count, self.in_int8 * count)
+
+    def __add__(self, other: "Time") -> "Time":
+        return Time(self.in_float + other.in_float, self.in_int8 + other.in_int8)
+
+
+_NODE = Time(1000, 1500)  # to start a kernel
+_PRODUCT = Time(0.0098, 0.0028)  # 3x3 Conv, 64 to 64 channels on 56x56: 1136 us and 321 us
+_RESULT = Time(0.03, 0.08)  # 1x1 Conv, 16 to 96 channels on 112x112: 218 us and 157 us
+_WEIGHT = Time(0.06, 0.015)  # to fetch it from beyond the core's own cache, which is most of a Gemm on one row
+_UNFOLDING = Time(0, 28)  # of one window of one group, where no fast kernel fits: the first Conv above
+_NARROW_PRODUCT = Time(0.05, 0)  # extra in float, for groups of under 8 channels: 253 us with 32 groups of 4 on 28x28
+_DEPTHWISE_TAP = Time(0.016, 0.02)  # 240 channels on 28x28: 3x3 takes 46 us and 49 us, and 5x5 86 us and 108 us
+_DEPTHWISE_RESULT = Time(0.09, 0.1)  # and 1x1 22 us and 21 us
+_UNALIGNED = 3  # times as long in int8, for other numbers of channels
+_FEW_CHANNELS = 1.6  # and for under 64: 3x3 on 32 channels of 112x112 takes 64 us and 175 us
+# For each value that is read, on 240 channels of 28x28. In float, an Add or a HardSwish is often part of its Conv.
+_ELEMENT = {
+    Kind.ADD: Time(0.08, 0.13),
+    Kind.GATE: Time(0.15, 0.28),
+    Kind.HARDSWISH: Time(0.1, 0.4),
+    Kind.MEAN: Time(0.13, 0.05),
+    Kind.MOVE: Time(0.12, 0.04),
+}
+
+# For each value of a tensor that passes between float and int8.
+CONVERSION = 0.15  # QuantizeLinear takes 0.08 and DequantizeLinear 0.12, and 0.05 to put the channels last or first
+RELAYOUT = 0.11  # more at a float Conv, which wants its channels in blocks
+RESCALING = 0.13  # more at a border, for a Mul by a number for each channel
+UNFUSING = 0.2  # more for a float HardSwish after an int8 Conv, as it is then two passes of its own
+CONVERSION_NODE = 1000
+
+
+def time_of(operation: Operation, statistics: Mapping[ir.Value, Statistics]) -> Time:
+    if operation.layer:
+        time = _layer_time(operation.layer, statistics[operation.outputs[0]].positions)
+        if op(operation.node) == "BatchNormalization" and operation.ceiling:  # in float the Relu is a pass of its own
+            time += Time(0.1, 0) * elements(statistics[operation.outputs[0]])
+        return _NODE + time
+    if has(operation.node, Tag.RESHAPE):
+        return Time(0, 0)
+    largest = max(elements(statistics[value]) for value in operation.quantized)
+    return _NODE + _ELEMENT[operation.kind] * largest
+
+
+def elements(statistics: Statistics) -> float:
+    return statistics.positions * statistics.mean.size
+
+
+def _layer_time(layer: Linear, positions: float) -> Time:
+    taps, inputs = math.prod(layer.window.kernel), layer.weights.shape[2]
+    if layer.groups == layer.inputs == layer.outputs > 1:
+        time = (_DEPTHWISE_RESULT + _DEPTHWISE_TAP * taps) * (positions * layer.outputs)
+        factor = _UNALIGNED if layer.groups % DEPTHWISE_CHANNELS else _FEW_CHANNELS if layer.groups < 64 else 1
+        return Time(time.in_float, time.in_int8 * factor)
+    time = _PRODUCT * layer.cost + _RESULT * layer.outputs
+    if layer.groups > 1 or (taps > 1 and inputs % _DENSE_CHANNELS):
+        time += _UNFOLDING * layer.groups
+    if layer.groups > 1 and inputs < 8:
+        time += _NARROW_PRODUCT * layer.cost
+    return time * positions + _WEIGHT * layer.cost

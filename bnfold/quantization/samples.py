@@ -1,0 +1,157 @@
+"""The user's data as a stream of checked feeds, which is read once."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bnfold.algebra.affine import Array
+from bnfold.check.runtime import Feeds
+from bnfold.check.user_inputs import Input, bind
+from bnfold.data.arrays import open_arrays
+from bnfold.data.batches import file_batches, inputs_among, locate
+from bnfold.data.images import Layout, PixelScale, find_photos, read_photo
+from bnfold.errors import BadInput, blaming
+from bnfold.text import listing
+
+DataLike = str | os.PathLike[str] | Array | Iterable[Any] | Callable[[], Any]
+
+_log = logging.getLogger("bnfold")
+
+_USAGE = "--data takes an .npy or .npz file, a folder of images, or file.py:function"
+_SCALE_ADVICE = (
+    "say how pixels from 0 to 255 become its input, as in --image-mean 0 --image-std 255, or for most ImageNet models"
+    " --image-mean 123.675,116.28,103.53 --image-std 58.395,57.12,57.375"
+)
+
+
+class Samples:
+    """Each feed holds one sample, or as many as the model's batch size demands."""
+
+    def __init__(
+        self, data: DataLike, inputs: Mapping[str, Input], limit: int | None, pixels: PixelScale | None
+    ) -> None:
+        if limit is not None and limit < 1:
+            raise BadInput(f"--samples must be 1 or more, not {limit}")
+        if not inputs:
+            raise BadInput("the model has no inputs to calibrate with")
+        self.name = str(data) if isinstance(data, str | os.PathLike) else "the data"
+        self.notes: list[str] = []
+        self._data, self._inputs, self._limit, self._pixels = data, inputs, limit, pixels
+        self._total: int | None = None
+        sizes = {spec.dims[0] if spec.dims else None for spec in inputs.values()}
+        self.batch_size = size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else 1
+
+    def __iter__(self) -> Iterator[Feeds]:
+        waiting: list[Feeds] = []
+        for index, sample in enumerate(islice(self._samples(), self._limit)):
+            total = self._total and min(self._total, self._limit or self._total)
+            _log.info("calibrating" if total else f"calibrating ({index})", extra={"done": index, "total": total})
+            waiting.append({name: self._converted(name, array, index) for name, array in sample.items()})
+            if sum(len(np.atleast_1d(next(iter(each.values())))) for each in waiting) >= self.batch_size:
+                yield self._joined(waiting)
+                waiting = []
+
+    def _samples(self) -> Iterator[Feeds]:
+        with blaming(f"cannot read {self.name}"):
+            for batch in self._batches():
+                named = inputs_among(batch, list(self._inputs))
+                yield from self._split({name: _as_array(values) for name, values in named.items()})
+
+    def _batches(self) -> Iterable[Any]:
+        source: Any = self._data
+        if isinstance(source, str | os.PathLike):
+            if Path(source).expanduser().is_dir():
+                return self._photos(Path(source).expanduser())
+            source = locate(source, _USAGE)
+        if isinstance(source, Path):
+            select = partial(inputs_among, required=list(self._inputs))
+            with open_arrays(source) as stored:
+                shapes = {name: array.shape for name, array in select(stored).items()}
+            if len({shape[:1] for shape in shapes.values()}) > 1:
+                raise ValueError(f"its arrays must each have one row for each sample, and have the shapes {shapes}")
+            for name, shape in shapes.items():
+                if len(shape) < len(self._inputs[name].dims or ()):
+                    raise ValueError(f"it has the shape {list(shape)}, which leaves no axis for the samples")
+            self._total = sum(next(iter(shapes.values()))[:1])
+            return file_batches(source, 16, select)
+        source = source() if callable(source) else source
+        is_one_batch = isinstance(source, Mapping | tuple) or hasattr(source, "shape")
+        return [source] if is_one_batch else source
+
+    def _photos(self, folder: Path) -> Iterator[Array]:
+        if len(self._inputs) != 1:
+            raise BadInput(f"photos can feed one input, and the model has {listing(list(self._inputs))}")
+        ((name, spec),) = self._inputs.items()
+        layout = Layout.of(name, spec.dims)
+        if self._pixels is None and spec.dtype != np.uint8:
+            raise BadInput(f"the model does not tell how to scale photos: {_SCALE_ADVICE}")
+        photos, others = find_photos(folder)
+        if self._limit and self._limit < len(photos):  # folders are often sorted by class
+            photos = [photos[index * len(photos) // self._limit] for index in range(self._limit)]
+        self._total = len(photos)
+        if others:
+            self.notes.append(f"skipped what is no image: {listing([path.name for path in others], 3)}")
+        if not (layout.height and layout.width):
+            self.notes.append("the model takes any size, so photos kept their proportions; --input-shape sets one")
+        for path in photos:
+            with blaming(f"cannot read {path}"):
+                pixels = read_photo(path, layout)
+            yield pixels[None]
+
+    def _split(self, batch: Feeds) -> Iterator[Feeds]:
+        """A batch's samples lie along its first axis. That may be the model's own, or missing, or one more."""
+        extra = {array.ndim - len(self._inputs[name].dims or array.shape) for name, array in batch.items()}
+        lengths = {array.shape[:1] for array in batch.values()}
+        if extra == {-1}:
+            yield {name: array[None] for name, array in batch.items()}
+        elif len(lengths) > 1 or lengths == {()}:  # the inputs share no batch axis, so this is one feed
+            yield batch
+        else:
+            for row in range(lengths.pop()[0]):
+                yield {name: array[row if extra == {1} else slice(row, row + 1)] for name, array in batch.items()}
+
+    def _converted(self, name: str, array: Array, index: int) -> Array:
+        """In the input's type. Data is copied, as a loader may fill the same buffer again."""
+        spec = self._inputs[name]
+        if array.dtype.kind not in "biuf":
+            raise BadInput(f"{self.name} has {array.dtype} for '{name}', and not numbers")
+        is_pixels = array.dtype == np.uint8 and array.ndim == 4
+        if self._pixels and not is_pixels:
+            raise BadInput(f"the --image- options are for photos and uint8 images, and {self.name} holds {array.dtype}")
+        if self._pixels:
+            self._check_shape(name, (self.batch_size, *array.shape[1:]))
+            array = self._pixels.apply(array, Layout.of(name, spec.dims))
+        elif is_pixels and spec.dtype.kind == "f":
+            raise BadInput(f"{self.name} holds uint8 pixels, and the model takes {spec.dtype}: {_SCALE_ADVICE}")
+        with np.errstate(all="ignore"):
+            converted = np.array(array, spec.dtype, order="C")
+        if not (np.isfinite(array).all() and np.isfinite(converted).all()):
+            raise BadInput(f"sample {index} of {self.name} has NaN or infinite values for '{name}'")
+        if spec.dtype.kind != "f" and (converted != array).any():
+            raise BadInput(f"sample {index} of {self.name} has values that '{name}' cannot take, as it is {spec.dtype}")
+        return converted
+
+    def _joined(self, samples: list[Feeds]) -> Feeds:
+        if len({tuple(array.shape for array in sample.values()) for sample in samples}) > 1:
+            raise BadInput(f"the samples of {self.name} differ in shape, so they make no batch of {self.batch_size}")
+        feeds = {name: np.concatenate([each[name] for each in samples]) for name in samples[0] if samples[1:]}
+        for name, array in (feeds or samples[0]).items():
+            self._check_shape(name, array.shape)
+        return feeds or samples[0]
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        try:
+            bind(name, self._inputs[name], shape, {})
+        except BadInput as failure:
+            raise BadInput(f"cannot use {self.name}: {failure}") from None
+
+
+def _as_array(values: Any) -> Array:
+    """A PyTorch tensor is known by its methods, so that torch need not be imported."""
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)

@@ -1,0 +1,101 @@
+"""The float model that is to be quantized. It is never edited: each experiment is made on a copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from bnfold.algebra.affine import Array
+from bnfold.check.runtime import Runtime, Session
+from bnfold.files.encode import in_memory
+from bnfold.files.load import Document, ModelFile
+from bnfold.graph.analysis import Analysis
+from bnfold.graph.editing.editor import Editor
+from bnfold.graph.editing.names import Names
+from bnfold.graph.nodes import name_of, required
+from bnfold.graph.view import ModelView
+from bnfold.quantization.channels import Channels
+from bnfold.quantization.operations import find_operations
+from bnfold.quantization.padding import pad_channels
+from bnfold.rewrite.options import Options
+
+
+class Subject:
+    def __init__(self, document: Document, options: Options, runtime: Runtime) -> None:
+        self.document, self.runtime, self.graph = document, runtime, document.model.graph
+        editor = Editor(document.model, Analysis(document.model))
+        origins = editor.origins
+        matches = {origins[node].position: options.keeping(name_of(node)) for node in self.graph}
+        spared = {position for position, patterns in matches.items() if patterns}
+        unused = [pattern for pattern in options.keep if not any(pattern in each for each in matches.values())]
+        self.notes = [f"--keep '{pattern}' matches no node of the folded model" for pattern in unused]
+        self.view = ModelView(editor.analysis, origins, spared)
+        pad_channels(self.view, editor, self.graph)
+        self.channels = Channels(self.view, self.graph)
+        self.operations = find_operations(self.view, self.graph, self.channels)
+
+    def tensors(self) -> list[ir.Value]:
+        """The inputs, and all that is computed, in order."""
+        return [*self.graph.inputs, *(value for node in self.graph for value in node.outputs)]
+
+    def obstacle(self, layer: ir.Node) -> str:
+        """Why a layer is none of the operations."""
+        analysis = self.view.analysis
+        if self.view.origins[layer].position in self.view.spared:
+            return "--keep asks for it"
+        if layer.graph is not self.graph:
+            return "inside a loop or a branch"
+        if layer.op_type == "ConvTranspose":
+            return "onnxruntime has no int8 ConvTranspose"
+        if not analysis.is_constant(layer.inputs[1]):
+            return "the weights are not constant"
+        if (dtype := analysis.info(required(layer, 1)).dtype) != ir.DataType.FLOAT:
+            return f"the type is {dtype.name.lower()}, and not float32"
+        return "the shapes are unknown or unusual, or values are not finite"
+
+    def copy(self) -> "Copy":
+        return Copy(self)
+
+
+class Copy:
+    """A model that shares the subject's weights. `nodes` and `values` lead from the subject's to its own."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self.model = subject, subject.document.model.clone()
+        original, graph = subject.graph, self.model.graph
+        self.nodes = dict(zip(original, graph, strict=True))
+        self.values = dict(zip(original.inputs, graph.inputs, strict=True))
+        self.values |= zip(original.initializers.values(), graph.initializers.values(), strict=True)
+        for node, twin in self.nodes.items():
+            self.values |= zip(node.outputs, twin.outputs, strict=True)
+        for value in self.values.values():  # its shape is derived again wherever it is needed
+            if value.producer() is not None and not value.is_graph_output():
+                value.shape = None
+        self._names = Names(self.model)
+
+    def tensors_named(self, names: Sequence[str]) -> list[ir.Value]:
+        by_name = {value.name: value for value in self.values.values()}
+        return [by_name[name] for name in names]
+
+    def fresh(self, stem: str) -> ir.Value:
+        return ir.Value(name=self._names.fresh(stem))
+
+    def append(self, op_type: str, inputs: Sequence[ir.Value | Array], **attributes: Any) -> ir.Value:
+        """A node at the end of the graph. onnxruntime sorts the nodes by itself."""
+        operands = [each if isinstance(each, ir.Value) else self._store(each) for each in inputs]
+        output = self.fresh(f"{operands[0].name}_{op_type}")
+        self.model.graph.append(ir.node(op_type, operands, attributes, outputs=[output], name=output.name))
+        return output
+
+    def open(self, outputs: Sequence[ir.Value]) -> Session:
+        self.model.graph.outputs[:] = outputs
+        return self._subject.runtime.open(self.file("the folded model"))
+
+    def file(self, name: str) -> ModelFile:
+        return ModelFile(name, in_memory(self.model, self._subject.document.extras))
+
+    def _store(self, array: Array) -> ir.Value:
+        value = self.fresh("constant")
+        value.const_value = ir.Tensor(array)
+        self.model.graph.register_initializer(value)
+        return value
