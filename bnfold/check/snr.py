@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnfold.algebra.affine import Array
+from bnfold.errors import BadInput
 
 Results = Sequence[Mapping[str, Array]]  # the tensors of each sample, by name
 
@@ -54,6 +55,11 @@ class Signal:
                 total, count = total + float(np.square(errors).sum()), count + errors.size
             ratios[part] = total and (total / count / variance if variance else math.inf)
         return ratios
+
+
+def check_min_snr(least: float) -> None:
+    if not math.isfinite(least):
+        raise BadInput(f"--min-snr must be a number of decibels, not {least}")
 
 
 def decibels(noise: float) -> float:

@@ -9,6 +9,7 @@ import bnfold
 from bnfold.cli import options
 from bnfold.cli.export import export
 from bnfold.cli.options import FILE
+from bnfold.cli.quantize import quantize
 from bnfold.cli.render import checks
 from bnfold.cli.render.fold import at_a_glance, in_full
 from bnfold.cli.reporting import Program, reporting
@@ -32,6 +33,7 @@ def main() -> None:
 
 
 main.add_command(export)
+main.add_command(quantize)
 
 
 @main.command()
@@ -75,6 +77,7 @@ def inspect(model: Path | tuple[Path, ...], **settings: Any) -> FoldReport | Bat
 @click.argument("original", type=FILE)
 @click.argument("other", type=FILE)
 @options.tolerance_option
+@click.option("--min-snr", type=float, metavar="DB", help="Judge a lossy model by each output's SNR instead.")
 @options.input_options
 @options.position_option
 @options.custom_ops_option

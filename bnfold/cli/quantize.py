@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import bnfold
-from bnfold.cli import options, render
+from bnfold.cli import options
+from bnfold.cli.render.quantize import at_a_glance
 from bnfold.cli.reporting import reporting
 
 if TYPE_CHECKING:
@@ -32,9 +33,9 @@ if TYPE_CHECKING:
     "--min-snr", type=float, default=15, show_default=True, metavar="DB", help="The least SNR of each output."
 )
 @click.option("--keep", multiple=True, metavar="GLOB", help="Leave nodes with such a name in float. Repeatable.")
-@click.option("--min-speedup", type=float, metavar="X", help="Exit with 1 if the speed-up is clearly below X.")
+@click.option("--min-speedup", type=float, metavar="X", help="Exit with 1 below this speed-up, or 3 if in doubt.")
 @options.custom_ops_option
-@reporting(render.show_quantization)
+@reporting(at_a_glance)
 def quantize(model: Path, output: Path | None, **settings: Any) -> QuantizeReport:
     """Fold, quantize to int8, check on samples that are held out, and only then write MODEL.int8.onnx.
 

@@ -1,7 +1,6 @@
 """`bnfold quantize`: fold, calibrate, quantize, check, and only then deliver."""
 
 import logging
-import math
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,14 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from bnfold.check.inputs.declared import describe
+from bnfold.check.baseline import Checking
 from bnfold.check.runtime import Feeds, Libraries, Runtime
-from bnfold.check.user_inputs import Input, ShapesLike, bind, by_name, parse_shapes
-from bnfold.commands.attempts import Checking, rewrite
+from bnfold.check.snr import check_min_snr
+from bnfold.check.user_inputs import Input, ShapesLike, bind, by_name, describe, parse_shapes
+from bnfold.commands.attempts import rewrite
 from bnfold.commands.batch import PathLike
-from bnfold.commands.bench.providers import ProviderRuntime
-from bnfold.commands.bench.timing import Contestant, check_min_speedup, race, require_speedup
-from bnfold.commands.preprocessing import PerChannel, per_channel
+from bnfold.commands.preprocessing import per_channel
+from bnfold.commands.timing.providers import ProviderRuntime
+from bnfold.commands.timing.race import Contestant, check_min_speedup, race, require_speedup
 from bnfold.data.images import PixelScale
 from bnfold.data.user_code import hosting
 from bnfold.errors import BadInput, CheckFailed, owns_its_faults
@@ -29,11 +29,12 @@ from bnfold.graph.interface import fed_inputs
 from bnfold.graph.nodes import all_nodes
 from bnfold.graph.operators import Tag, has
 from bnfold.quantization.holdout import Split
+from bnfold.quantization.kept import KeptNodes
 from bnfold.quantization.samples import DataLike, Samples
 from bnfold.quantization.search import Search
 from bnfold.quantization.subject import Subject
 from bnfold.reports import FoldReport, QuantizeReport
-from bnfold.rewrite.options import Options
+from bnfold.rewrite.options import Options, PerChannel
 
 _log = logging.getLogger("bnfold")
 
@@ -60,8 +61,7 @@ def quantize(
 
     Raises a BnfoldError, and writes nothing, if an output cannot reach `min_snr` decibels or a gate fails.
     """
-    if not math.isfinite(min_snr):
-        raise BadInput(f"--min-snr must be a number of decibels, not {min_snr}")
+    check_min_snr(min_snr)
     check_min_speedup(min_speedup)
     pixels = _pixel_scale(image_mean, image_std, image_order)
     target, runtime = None if output is None else Path(output), Runtime(tuple(custom_ops))
@@ -73,10 +73,10 @@ def quantize(
 
     with drafting(target) if target else nullcontext() as draft, hosting(), np.errstate(all="ignore"):
         split = Split(stream)
-        fold, folded = _folded(document, analysis.opset, split.first, runtime)
+        kept = KeptNodes(keep)
+        fold, folded = _folded(kept.named(document), analysis.opset, split.first, runtime)
         del document, analysis
-        options = Options(keep=(keep,) if isinstance(keep, str) else tuple(keep))
-        subject = Subject(reopen(folded), options, replace(runtime, optimize=True))
+        subject = Subject(reopen(folded), kept.matches, replace(runtime, optimize=True))
         result = Search(subject, split).best(min_snr)
         report = QuantizeReport(
             outputs=result.outputs,
@@ -89,7 +89,7 @@ def quantize(
             bytes_before=original.size,
             bytes_after=result.file.size,
             fold=fold,
-            notes=(*stream.notes, *subject.notes, *fold.notes),
+            notes=(*stream.notes, *kept.notes, *fold.notes),
         )
         if result.snr < min_snr:
             raise CheckFailed(f"no int8 model reaches --min-snr {min_snr:g}: the best has {result.snr:.1f} dB", report)

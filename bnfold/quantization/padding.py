@@ -12,8 +12,7 @@ from bnfold.graph.nodes import attribute, op, required
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import ModelView
 from bnfold.quantization.costs import DEPTHWISE_CHANNELS
-from bnfold.rewrite.commit import commit
-from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.edit import Edit, commit
 
 
 def pad_channels(view: ModelView, editor: Editor, graph: ir.Graph) -> None:

@@ -1,8 +1,8 @@
 """Writing a scheme as standard QuantizeLinear and DequantizeLinear nodes, which runtimes fuse into int8 kernels.
 
 A tensor may be needed in three forms: *plain* as it was, *scaled* by its channels' gains, and scaled and *rounded* to
-its grid. Layers take the gains in, as they would a BatchNorm's scale. Only an operator that can neither do that nor pass
-them on needs a Mul.
+its grid. Layers take the gains in, as they would a BatchNorm's scale. Only an operator that can neither do that nor
+pass them on needs a Mul.
 """
 
 from itertools import accumulate, pairwise
@@ -27,8 +27,7 @@ from bnfold.graph.view import ModelView
 from bnfold.quantization.operations import Kind, Operation
 from bnfold.quantization.scheme import Grid, Scheme
 from bnfold.quantization.subject import Subject
-from bnfold.rewrite.commit import commit
-from bnfold.rewrite.edit import Edit, New, Operand
+from bnfold.rewrite.edit import Edit, New, Operand, commit
 
 _HARD_SIGMOID = Affine(1 / 6, 1 / 2)
 _ZERO_TO_ONE = Grid(1 / LEVELS, 0)
@@ -59,6 +58,7 @@ class _Writer:
         model = self._copy.model
         editor = Editor(model, Analysis(model))
         commit(ModelView(editor.analysis, editor.origins), editor, self._edit)
+        editor.name_nodes()
         editor.finish()
         return self._copy.file("the int8 model")
 

@@ -4,14 +4,17 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bnfold.errors import BadInput
+import numpy as np
+
+from bnfold.check.lossy import Judge, judged_tensors
+from bnfold.check.outputs import Candidate
+from bnfold.errors import BadInput, CouldNotVerify
 from bnfold.files.load import ModelFile
 from bnfold.graph.nodes import name_of, walk
 from bnfold.graph.operators import Tag, has
 from bnfold.quantization import costs, qdq
 from bnfold.quantization.calibration import calibrate
 from bnfold.quantization.holdout import Split
-from bnfold.quantization.judge import Judge, judged_tensors
 from bnfold.quantization.operations import Kind, Operation
 from bnfold.quantization.scheme import Designer, Scheme
 from bnfold.quantization.selection import select
@@ -50,7 +53,11 @@ class Search:
         observed = self._statistics.keys()
         subject.operations[:] = [each for each in subject.operations if observed >= {*each.inputs, *each.outputs}]
         judged = judged_tensors(subject.document.model, subject.view.analysis)
-        self._judge = Judge(subject.document.file, judged, split.held_out, subject.runtime)
+        outputs = [str(value.name) for value in subject.graph.outputs]
+        self._judge = Judge(Candidate(subject.document.file, subject.runtime), judged, outputs, split.held_out)
+        first, *others = self._judge.wanted
+        if others and all(np.array_equal(each[name], first[name]) for each in others for name in judged):
+            raise CouldNotVerify("the model gives the same result for every sample: check how the data is scaled")
         _require_layers(subject)
         self._designer = Designer(
             subject, self._statistics, Sensitivities(subject, self._statistics, split.examples, judged)
@@ -93,7 +100,12 @@ class Search:
     def _tried(self, scheme: Scheme) -> Result:
         file = qdq.write(self._subject, self._statistics, scheme)
         layers = _layers_among(scheme.operations)
-        return Result(file, self._judge.fidelity(file), len(layers), tuple(self._float_layers(scheme)))
+        return Result(
+            file,
+            self._judge.fidelity(Candidate(file, self._subject.runtime)),
+            len(layers),
+            tuple(self._float_layers(scheme)),
+        )
 
     def _float_layers(self, scheme: Scheme) -> Iterator[FloatLayer]:
         subject, in_int8 = self._subject, {each.node for each in scheme.operations}

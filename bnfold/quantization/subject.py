@@ -1,6 +1,6 @@
 """The float model that is to be quantized. It is never edited: each experiment is made on a copy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -17,18 +17,14 @@ from bnfold.graph.view import ModelView
 from bnfold.quantization.channels import Channels
 from bnfold.quantization.operations import find_operations
 from bnfold.quantization.padding import pad_channels
-from bnfold.rewrite.options import Options
 
 
 class Subject:
-    def __init__(self, document: Document, options: Options, runtime: Runtime) -> None:
+    def __init__(self, document: Document, is_kept: Callable[[str], bool], runtime: Runtime) -> None:
         self.document, self.runtime, self.graph = document, runtime, document.model.graph
         editor = Editor(document.model, Analysis(document.model))
         origins = editor.origins
-        matches = {origins[node].position: options.keeping(name_of(node)) for node in self.graph}
-        spared = {position for position, patterns in matches.items() if patterns}
-        unused = [pattern for pattern in options.keep if not any(pattern in each for each in matches.values())]
-        self.notes = [f"--keep '{pattern}' matches no node of the folded model" for pattern in unused]
+        spared = {origins[node].position for node in self.graph if is_kept(name_of(node))}
         self.view = ModelView(editor.analysis, origins, spared)
         pad_channels(self.view, editor, self.graph)
         self.channels = Channels(self.view, self.graph)

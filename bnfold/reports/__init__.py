@@ -3,8 +3,8 @@
 from bnfold.reports.bench import BenchReport, Latency, Timing
 from bnfold.reports.fold import Action, BatchEntry, BatchReport, Census, FoldReport, Outcome
 from bnfold.reports.pytorch import ExportReport, Movement, RecalibrationReport, Shape
-from bnfold.reports.quantize import Fidelity, FloatLayer, QuantizeReport
-from bnfold.reports.verify import Comparison, Shapes, VerifyReport
+from bnfold.reports.quantize import FloatLayer, QuantizeReport
+from bnfold.reports.verify import Comparison, Fidelity, Shapes, VerifyReport
 
 __all__ = [
     "Action",

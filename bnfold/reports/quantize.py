@@ -8,19 +8,10 @@ from typing import TYPE_CHECKING
 
 from bnfold.reports.bench import Timing
 from bnfold.reports.fold import FoldReport
-from bnfold.reports.verify import Shapes
+from bnfold.reports.verify import Fidelity, Shapes
 
 if TYPE_CHECKING:
     import onnx
-
-
-@dataclass(frozen=True)
-class Fidelity:
-    """An output, or a part of one such as its scores. `top1_agreement` is a share, and only a classifier has one."""
-
-    tensor: str
-    snr_db: float
-    top1_agreement: float | None = None
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,15 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Fidelity:
+    """An output of a lossy model, or a part of one. `top1_agreement` is a share, and only a classifier has one."""
+
+    tensor: str
+    snr_db: float
+    top1_agreement: float | None = None
+
+
+@dataclass(frozen=True)
 class VerifyReport:
     verdict: Literal["equivalent", "different", "could not verify"]
     reason: str | None = None
@@ -35,6 +44,7 @@ class VerifyReport:
     passing_tolerance: float | None = None
     tensors_compared: int = 0
     input_shapes: tuple[Shapes, ...] = ()
+    outputs: tuple[Fidelity, ...] = ()  # with `min_snr`
 
     @property
     def equivalent(self) -> bool:

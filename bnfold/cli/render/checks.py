@@ -3,19 +3,31 @@
 from collections.abc import Iterator
 
 from bnfold.cli.render.lines import Line, plural, shapes
-from bnfold.reports import BenchReport, Latency, VerifyReport
+from bnfold.reports import BenchReport, Fidelity, Latency, VerifyReport
 
 _CPU = "CPUExecutionProvider"
+_MOST_OUTPUTS = 8
 
 
 def verification(report: VerifyReport) -> Iterator[Line]:
     yield Line("Verdict", report.verdict, "bold green" if report else "bold red")
     if shown := report.first_mismatch or report.worst:
         yield Line("Error", f"{shown.error:.1e} (tolerance {shown.tolerance:.1e}) at '{shown.tensor}'")
+    yield from fidelity(report.outputs)
     if report.tensors_compared:
         yield Line("Compared", f"{plural(report.tensors_compared, 'tensor')}, on {shapes(*report.input_shapes)}")
     if report and report.reason:
         yield Line("Note", report.reason, "yellow")
+
+
+def fidelity(outputs: tuple[Fidelity, ...]) -> Iterator[Line]:
+    """Of many outputs, the worst."""
+    worst = sorted(outputs, key=lambda each: each.snr_db)[:_MOST_OUTPUTS]
+    for index, each in enumerate(output for output in outputs if output in worst):
+        agreement = "" if each.top1_agreement is None else f", top-1 agrees on {each.top1_agreement:.0%}"
+        yield Line("" if index else "SNR", f"{each.snr_db:.1f} dB at '{each.tensor}'{agreement}", "bold")
+    if len(outputs) > len(worst):
+        yield Line("", f"and {len(outputs) - len(worst)} better, which --json lists", "dim")
 
 
 def bench(report: BenchReport, inputs: str | None = None) -> Iterator[Line]:

@@ -1,23 +1,18 @@
 """The lines of `quantize`."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from bnfold.cli.render.checks import fidelity
 from bnfold.cli.render.lines import Line, change, plural, rounded, shapes
+from bnfold.reports import QuantizeReport
 from bnfold.text import listing
 
-if TYPE_CHECKING:
-    from bnfold.reports import Fidelity, QuantizeReport
-
-_MOST_OUTPUTS = 8
 _MOST_NOTES = 6
 
 
 def at_a_glance(report: QuantizeReport) -> Iterator[Line]:
-    yield from fidelity(report.outputs, report.min_snr_db)
+    yield from fidelity(report.outputs)
     counts = f"{report.calibration_samples} calibrated and {report.held_out_samples} others judged"
     yield Line("Samples", f"{counts}, such as {shapes(report.input_shapes)}")
     before, after = report.bytes_before, report.bytes_after
@@ -35,14 +30,3 @@ def at_a_glance(report: QuantizeReport) -> Iterator[Line]:
     yield from (line for note in report.notes[:_MOST_NOTES] for line in Line("Note", note, "yellow").wrapped())
     if report.output:
         yield Line("Wrote", str(report.output))
-
-
-def fidelity(outputs: tuple[Fidelity, ...], min_snr: float) -> Iterator[Line]:
-    """Of many outputs, the worst."""
-    worst = sorted(outputs, key=lambda each: each.snr_db)[:_MOST_OUTPUTS]
-    for index, each in enumerate(output for output in outputs if output in worst):
-        agreement = "" if each.top1_agreement is None else f", top-1 agrees on {each.top1_agreement:.0%}"
-        style = "bold" if each.snr_db >= min_snr else "bold red"
-        yield Line("" if index else "SNR", f"{each.snr_db:.1f} dB at '{each.tensor}'{agreement}", style)
-    if len(outputs) > len(worst):
-        yield Line("", f"and {len(outputs) - len(worst)} better, which --json lists", "dim")
