@@ -14,7 +14,7 @@ class Cause(Enum):
     NO_GAIN = "it would gain nothing", "nothing is lost; for a target without BatchNorm, pass --as-conv"
     LARGER = "the file would grow", "pass --expand-weights, or give each layer weights of its own"
     UNKNOWN = "bnfold does not know an operator", "export with standard operators, at an opset from 7 to 28"
-    DYNAMIC = "a size is not known", "export with fixed sizes"
+    DYNAMIC = "a size is not known", "pass --set-shape, or export with fixed sizes"
     VARIABLE = "parameters are not constant", "store them as initializers that are not listed as inputs"
     TRAINING = "the model is in training mode", "export it again in eval mode"
     DAMAGED = "statistics are damaged", "recalibrate or retrain the model"
