@@ -1,14 +1,16 @@
 """Comparing a model's outputs from end to end: with the original's, or with what another program computed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from bnfold.check.baseline import Baseline
 from bnfold.check.compare.comparison import Experiment, compare
 from bnfold.check.compare.findings import Finding, doubt, verdict
 from bnfold.check.properties import Tolerances, properties_of
-from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Runtime, Tensors
+from bnfold.check.runtime import HALF_THE_CORES, Feeds, LoadFailed, RunFailed, Runtime, Tensors
 from bnfold.check.subgraphs import Program
 from bnfold.errors import CouldNotVerify
 from bnfold.files.load import ModelFile, reopen
@@ -46,8 +48,18 @@ class Candidate:
 
     def run_file(self, outputs: Collection[str], samples: Sequence[Feeds], optimize: bool) -> list[Tensors]:
         """Load and run the very file, as its users will."""
-        session = replace(self.runtime, optimize=optimize, pools_memory=False).open(self.file)
+        session = replace(self.runtime, optimize=optimize, threads=HALF_THE_CORES, pools_memory=False).open(self.file)
         return [{name: each[self.name(name)] for name in outputs} for each in map(session.run, self.renamed(samples))]
+
+
+@contextmanager
+def running_optimized(
+    baseline: Baseline, candidate: Candidate, samples: Sequence[Feeds]
+) -> Iterator[Callable[[], list[Tensors]]]:
+    """A function that gives the candidate's outputs with the optimizer on. A small model is started right away."""
+    run = partial(candidate.run_file, baseline.outputs, samples, optimize=True)
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(run).result if baseline.is_small else run
 
 
 def compare_outputs(
@@ -59,14 +71,18 @@ def compare_outputs(
 
 
 def compare_optimized(
-    baseline: Baseline, candidate: Candidate, samples: Sequence[Feeds], wanted: Sequence[Tensors]
+    baseline: Baseline,
+    candidate: Candidate,
+    samples: Sequence[Feeds],
+    wanted: Sequence[Tensors],
+    optimized: Callable[[], list[Tensors]],
 ) -> list[Finding] | None:
     """Compare the outputs with onnxruntime's optimizer on. Raises RunFailed if only the original runs that way.
 
     None if that settles nothing: the model is random, the miss is slight, or the optimizer changes the original too.
     """
     try:
-        got = candidate.run_file(baseline.outputs, samples, optimize=True)
+        got = optimized()
     except (LoadFailed, RunFailed) as failure:
         candidate.run_file(baseline.outputs, samples, optimize=False)  # if this fails too, it is the plainer error
         if _optimized_original(baseline, samples) is None:

@@ -1,5 +1,6 @@
 """Checking two models that may have nothing in common but their inputs and outputs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from bnfold.check.baseline import Baseline, Checking
@@ -10,9 +11,9 @@ from bnfold.check.inputs.feeder import Sample
 from bnfold.check.inputs.hints import thresholds
 from bnfold.check.interface import check_overridable, pair_inputs, pair_outputs
 from bnfold.check.logits import pair_logits
-from bnfold.check.outputs import Candidate, compare_optimized
+from bnfold.check.outputs import Candidate, compare_optimized, running_optimized
 from bnfold.check.properties import properties_of
-from bnfold.check.runtime import Feeds
+from bnfold.check.runtime import Feeds, Tensors
 from bnfold.check.tails import pair_cuts, settle
 from bnfold.files.load import Document
 from bnfold.graph.analysis import Analysis
@@ -47,8 +48,12 @@ class Pair:
         return self._baseline.on_samples(self._check)
 
     def _check(self, accepted: list[Sample]) -> VerifyReport:
-        baseline, candidate = self._baseline, self._candidate
         samples = [sample.feeds for sample in accepted]
+        with running_optimized(self._baseline, self._candidate, samples[:2]) as optimized:
+            return self._compare(samples, optimized)
+
+    def _compare(self, samples: list[Feeds], optimized: Callable[[], list[Tensors]]) -> VerifyReport:
+        baseline, candidate = self._baseline, self._candidate
         whole = baseline.program.subgraph(self._roles)
         wanted, got = whole.run(samples), candidate.run(self._roles, samples)
         experiment = Experiment(whole, samples, wanted)
@@ -63,9 +68,9 @@ class Pair:
                 return replace(report, reason=reason, passing_tolerance=passing)
             return report
 
-        optimized = verdict(compare_optimized(baseline, candidate, samples[:2], wanted[:2]) or [], samples)
-        if not optimized:
-            return replace(optimized, reason=f"with onnxruntime's optimizer on, {optimized.reason}")
+        report = verdict(compare_optimized(baseline, candidate, samples[:2], wanted[:2], optimized) or [], samples)
+        if not report:
+            return replace(report, reason=f"with onnxruntime's optimizer on, {report.reason}")
         findings = settle(baseline, candidate, self._cuts, findings, samples)
         return verdict(findings, samples, doubt(findings), self._unreached(samples))
 

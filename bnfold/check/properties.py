@@ -2,17 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.dims import Shape
+from bnfold.check.runtime import Feeds
 from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.nodes import attribute, op, reads_only_shape, roots, subgraphs, walk
 from bnfold.graph.operators import Tag, has, tagged
 from bnfold.graph.view import PRECISION_OF
+
+_WIDEST = 8  # how many times its input a tensor of an image model is, roughly and at most
+_TOKEN_NUMBERS = 2**17  # what a few tokens grow into
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,16 @@ class TensorProperties:
     def is_array(self) -> bool:
         """Whether numpy can carry it from one session to the next."""
         return not self.is_packed and (not self.dtype or self.dtype.numpy().isbuiltin == 1)
+
+    def numbers_in(self, samples: Sequence[Feeds]) -> int:
+        """About how many numbers it holds in all samples. Dynamic dimensions are judged by the largest input."""
+        static = math.prod(dim for dim in self.shape or () if isinstance(dim, int))
+        largest = [max(sample.values(), key=np.size, default=np.empty(1)) for sample in samples]
+        if self.shape is not None and all(isinstance(dim, int) for dim in self.shape[1:]):
+            has_batch = bool(self.shape) and not isinstance(self.shape[0], int)
+            return sum(static * (max(each.shape[:1], default=1) if has_batch else 1) for each in largest)
+        # Where there are many channels, strides have made the image small.
+        return sum(min(static * each.size, max(static, _WIDEST * each.size, _TOKEN_NUMBERS)) for each in largest)
 
 
 def sources_of(node: ir.Node, model: ir.Model) -> list[ir.Value]:

@@ -3,11 +3,12 @@
 import _thread
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Timer
-from typing import Any
+from typing import Any, TypeVar
 
 from bnfold import limits
 from bnfold.algebra.affine import Array
@@ -18,6 +19,12 @@ Feeds = dict[str, Array]
 Tensors = dict[str, Any]  # arrays, or the lists and dicts that stand for sequences and maps
 Libraries = Iterable[str | os.PathLike[str]]
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Checking runs two things at a time, as onnxruntime alone keeps only one core busy while it loads a model or runs
+# a BatchNorm. It and numpy release the GIL.
+HALF_THE_CORES = max((os.cpu_count() or 1) // 2, 1)
 _SILENT = 4  # onnxruntime need not log its errors, since it raises them too
 
 
@@ -38,7 +45,9 @@ class Runtime:
     profile_prefix: Path | None = None  # where onnxruntime writes a profile, if it should
 
     def open(self, file: ModelFile) -> "Session":
-        options, data = self._options(file), bytes(file)
+        options = self._options(file)
+        # A path saves a copy of the file, but onnxruntime takes only paths that are valid Unicode.
+        data = str(file.source) if isinstance(file.source, Path) and str(file.source).isprintable() else bytes(file)
         try:
             return Session(file.name, self._start(data, options))
         except BnfoldError:
@@ -61,6 +70,7 @@ class Runtime:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = self.pools_memory
         # Threads that spin would take time from whichever session runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file's name ends in
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self.profile_prefix:
@@ -74,7 +84,7 @@ class Runtime:
                 raise BadInput(f"cannot load the custom operators in {library}: {_explain(error)}") from None
         return options
 
-    def _start(self, data: bytes, options: Any) -> Any:
+    def _start(self, data: bytes | str, options: Any) -> Any:
         import onnxruntime as ort
 
         return ort.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=0)
@@ -102,6 +112,13 @@ class Session:
             raise RunFailed(f"onnxruntime cannot run {self.name}: {_explain(error)}") from None
         finally:
             watchdog.cancel()
+
+
+def two_at_a_time(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    if len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(function, items))
 
 
 def _explain(error: Exception) -> str:

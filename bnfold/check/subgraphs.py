@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from bnfold.check.properties import TensorProperties
-from bnfold.check.runtime import Runtime, Tensors
+from bnfold.check.runtime import HALF_THE_CORES, Feeds, Runtime, Tensors, two_at_a_time
 from bnfold.files import wire
 from bnfold.files.load import ModelFile
 from bnfold.files.structure import graphs_of
 from bnfold.graph.operators import Tag, tagged
+
+Edit = Callable[[onnx.ModelProto], Feeds]  # changes a subgraph's model, and returns the inputs that it has added
 
 _FIRST_IR_WITH_HIDDEN_WEIGHTS = 4
 
@@ -22,7 +25,8 @@ class Program:
 
     def __init__(self, file: ModelFile, runtime: Runtime) -> None:
         self.file, self.runtime = file, replace(runtime, pools_memory=False)
-        self.parsed = wire.parse(file.data)
+        # Mapping a file is much quicker than filling new memory with it.
+        self.parsed = wire.parse(np.memmap(file.source, mode="r").data if isinstance(file.source, Path) else file.data)
         self.is_random, graph = _seed(self.parsed.proto), self.parsed.proto.graph
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = {value.name for value in graph.input} - self.weights.keys()
@@ -68,17 +72,25 @@ class Subgraph:
     def computed(self) -> list[str]:
         return [name for node in self.nodes for name in node.output if name]
 
-    def run(self, samples: Sequence[Tensors], edit: Callable[[onnx.ModelProto], None] | None = None) -> list[Tensors]:
-        """The outputs on each sample. A tensor that is both an input and computed is read from the sample."""
-        program = self.program
+    def run(self, samples: Sequence[Tensors], edit: Edit | None = None, in_background: bool = False) -> list[Tensors]:
+        """The outputs on each sample. A tensor that is both an input and computed is read from the sample.
+
+        It uses all cores, or half of them if it runs `in_background`.
+        """
         if not self.outputs:
             return [{} for _ in samples]
-        if program.is_random and len(samples) > 1:  # each sample gets a new session, which restarts the seeds
-            return [result for sample in samples for result in self.run([sample], edit)]
+        threads = HALF_THE_CORES if in_background or len(samples) > 1 else 0
+        each = map if in_background else two_at_a_time
+        if self.program.is_random:  # each sample gets a new session, which restarts the seeds
+            return list(each(lambda sample: self._open([sample], edit, threads)(sample), samples))
+        return list(each(self._open(samples, edit, threads), samples))
+
+    def _open(self, samples: Sequence[Tensors], edit: Edit | None, threads: int) -> Callable[[Tensors], Tensors]:
+        """A function that runs the subgraph on any of these samples."""
+        program = self.program
         # Large weights are fed like inputs. As initializers, they would be copied three times on the way to a session.
         source, large = program.parsed
         fed = {name: np.require(large[name], requirements="A") for name in self.weights if name in large}
-        feeds = [{name: sample[name] for name in self.inputs} | fed for sample in samples]
         renamed = {name: f"{name} (computed)" for name in set(self.inputs).intersection(self.computed)}
         names = [renamed.get(name, name) for name in self.outputs]
         model = onnx.ModelProto(
@@ -89,17 +101,23 @@ class Subgraph:
         model.graph.node.extend(self.nodes)
         for node in model.graph.node if renamed else ():
             node.output[:] = [renamed.get(name, name) for name in node.output]
-        model.graph.input.extend(_declare(name, feeds) for name in feeds[0])
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         model.graph.initializer.extend(program.weights[name] for name in self.weights if name not in fed)
         model.graph.sparse_initializer.extend(source.graph.sparse_initializer)
-        if edit:
-            edit(model)
-        session = program.runtime.open(replace(program.file, source=model.SerializeToString()))
-        return [dict(zip(self.outputs, session.run(sample, names).values(), strict=True)) for sample in feeds]
+        fed |= edit(model) if edit else {}
+        model.graph.input.extend(_declare(name, samples) for name in self.inputs)
+        model.graph.input.extend(_declare(name, [fed]) for name in fed)
+        runtime = replace(program.runtime, threads=threads)
+        session = runtime.open(replace(program.file, source=model.SerializeToString()))
+
+        def run(sample: Tensors) -> Tensors:
+            results = session.run({name: sample[name] for name in self.inputs} | fed, names)
+            return dict(zip(self.outputs, results.values(), strict=True))
+
+        return run
 
 
-def _declare(name: str, samples: list[Tensors]) -> onnx.ValueInfoProto:
+def _declare(name: str, samples: Sequence[Tensors]) -> onnx.ValueInfoProto:
     """Declare an input with each dimension that is the same in all samples, as shape inference may need those."""
     shapes = {sample[name].shape for sample in samples}
     dims = [first if set(rest) <= {first} else None for first, *rest in zip(*shapes, strict=False)]
@@ -134,6 +152,7 @@ class Partitions:
     """A model as a series of subgraphs, so that memory follows its widest place and not its depth.
 
     Each computes its `targets` from the tensors that earlier ones have left, and from those that are `given`.
+    Tensors that are already `known`, for each sample, are not computed again.
     """
 
     def __init__(
@@ -142,13 +161,16 @@ class Partitions:
         targets: Iterable[Collection[str]],
         properties: Mapping[str, TensorProperties],
         given: Collection[str] = (),
+        known: Sequence[Tensors] = (),
     ) -> None:
         self.subgraphs: list[Subgraph] = []
-        self._carried: set[str] = set()  # the tensors that can be handed on to later subgraphs
+        self._kept = dict(enumerate(known))  # by sample
+        self.known = frozenset(self._kept.get(0, ()))
+        self._carried = set(self.known)  # the tensors that can be handed on to later subgraphs
+        self._targets = list(targets)
         self._last_use: dict[str, int] = {}
-        self._kept: dict[int, Tensors] = {}  # by sample
-        available = set(given)
-        for index, names in enumerate(targets):
+        available = {*given, *self._carried}
+        for index, names in enumerate(self._targets):
             subgraph = program.subgraph([name for name in names if name not in self._carried], available)
             self.subgraphs.append(subgraph)
             new = [name for name in subgraph.computed if name not in given and properties[name].is_array]
@@ -165,4 +187,7 @@ class Partitions:
         results = replace(subgraph, outputs=list(outputs)).run(known)
         known = [old | new for old, new in zip(known, results, strict=True)]
         self._kept = {number: {name: each[name] for name in later & each.keys()} for number, each in enumerate(known)}
-        return known
+        return [
+            sample | {name: each[name] for name in (*self._targets[index], *subgraph.inputs, *outputs)}
+            for sample, each in zip(samples, known, strict=True)
+        ]

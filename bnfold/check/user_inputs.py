@@ -157,6 +157,8 @@ def _describe(value: ir.Value, analysis: Analysis, inner_names: set[str]) -> Inp
             continue
         is_named = name.lower() not in _NAMELESS and (axis or name in inner_names)
         unnamed = UnnamedDim(str(value.name), axis) if axis else BATCH
+        if re.fullmatch("batch(_?size)?", name.lower()):  # on any axis, as in a recurrent state
+            is_named, unnamed = False, BATCH
         dims.append(dim if isinstance(dim, int) else name if is_named else unnamed)
     return Input(dtype.numpy(), None if shape is None else tuple(dims))
 

@@ -177,6 +177,7 @@ def _prepare_with_baseline(attempt: _Attempt, checking: Checking) -> tuple[Basel
     """The baseline is the original, unless onnxruntime can load only its conversion to a later opset."""
     document, opset = attempt.document, attempt.analysis.opset
     baseline = Baseline(document, attempt.analysis, checking)
+    baseline.run_ahead()
     attempt.prepare()
     if not opset < _OLDEST_OPSET <= attempt.analysis.opset or checking.runtime.loads(document.file):
         return baseline, ()

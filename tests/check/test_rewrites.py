@@ -72,6 +72,7 @@ def test_memory_does_not_follow_depth(monkeypatch):
     run = Session.run
     monkeypatch.setattr(Session, "run", lambda *args: {name: array.copy() for name, array in run(*args).items()})
     monkeypatch.setattr("bnfold.check.rewrites.partitions._PARTITION_NUMBERS", 2**20)
+    monkeypatch.setattr("bnfold.check.baseline._AHEAD_NUMBERS", 2**20)
     assert peak(24) < 1.3 * peak(8)
 
 
@@ -82,6 +83,7 @@ def test_a_sequence_may_span_partitions(monkeypatch):
         return g.Mul(first, second)
 
     monkeypatch.setattr("bnfold.check.rewrites.partitions._PARTITION_NUMBERS", 1)
+    monkeypatch.setattr("bnfold.check.baseline._AHEAD_NUMBERS", 1)
     report = bnfold.fold(build(recipe))
     assert not report.kept and not report.notes
 

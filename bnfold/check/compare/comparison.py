@@ -13,7 +13,7 @@ from bnfold.check.compare.difference import Difference, mean_error
 from bnfold.check.compare.findings import ROUGH, Finding
 from bnfold.check.compare.noise import add_noise
 from bnfold.check.properties import Tolerances
-from bnfold.check.runtime import LoadFailed, RunFailed, Tensors
+from bnfold.check.runtime import LoadFailed, RunFailed, Tensors, two_at_a_time
 from bnfold.check.subgraphs import Subgraph
 from bnfold.reports.verify import Comparison, Role
 
@@ -46,10 +46,11 @@ def compare(
         return tensors | in_same_order(reference, ends, tolerances.properties)
 
     got = [ordered(*pair) for pair in zip(wanted, got, strict=True)]
-    pairs = [
-        _Pair(name, role, [sample[name] for sample in wanted], [sample[name] for sample in got], tolerances)
-        for name, role in roles.items()
-    ]
+
+    def pair_of(name: str) -> _Pair:
+        return _Pair(name, roles[name], [each[name] for each in wanted], [each[name] for each in got], tolerances)
+
+    pairs = two_at_a_time(pair_of, list(roles))
     # A wide --tolerance, as for a float16 copy, calls for larger noise. That excuses more, so it is used only
     # if the tolerance also limits the error of every tensor.
     least = (tolerances.explicit or 0) / 2 * all(map(tolerances.is_binding, roles))

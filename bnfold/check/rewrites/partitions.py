@@ -1,8 +1,8 @@
 """Comparing a rewritten model with the original at its cut tensors, one partition of the graph at a time."""
 
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from bnfold.check.baseline import Baseline
 from bnfold.check.compare.comparison import Experiment, compare
 from bnfold.check.compare.difference import as_array
 from bnfold.check.compare.findings import Finding
-from bnfold.check.properties import TensorProperties
-from bnfold.check.runtime import Feeds, Tensors
-from bnfold.check.subgraphs import Partitions, Program, Subgraph
+from bnfold.check.inputs.feeder import Sample
+from bnfold.check.runtime import Tensors
+from bnfold.check.subgraphs import Partitions, Program
 from bnfold.reports.verify import Role
 
 _PARTITION_NUMBERS = 2**24  # in the tensors that a partition reads and writes, over all samples
@@ -28,7 +28,7 @@ class InnerResults:
 def compare_in_partitions(
     baseline: Baseline,
     other: Program,
-    samples: Sequence[Feeds],
+    accepted: list[Sample],
     shared: Collection[str],
     cut_tensors: Collection[str],
     watched: Collection[str],
@@ -38,21 +38,25 @@ def compare_in_partitions(
     The tensors in `watched` are the other model's own, and must not overflow.
     """
     properties, results = baseline.properties, InnerResults()
+    samples = [sample.feeds for sample in accepted]
     given = {name for name in shared if properties[name].is_array and not properties[name].is_constant}
     ordered = [name for name in properties if name in cut_tensors]
     singles = Partitions(other, [[name] for name in ordered], properties, given).subgraphs
-    groups = _grouped(ordered, [_numbers(subgraph, properties, samples) for subgraph in singles])
+    count = cache(lambda name: properties[name].numbers_in(samples))
+    groups = _grouped(ordered, [sum(count(name) for name in (*each.inputs, *each.outputs)) for each in singles])
     theirs = Partitions(other, groups, properties, given)
     needs = [[name for name in subgraph.inputs if name in given] for subgraph in theirs.subgraphs]
     targets = [names + needed for names, needed in zip(groups, needs, strict=True)]
-    ours = Partitions(baseline.program, [*targets, baseline.outputs], properties)
+    ours = Partitions(baseline.program, [*targets, baseline.outputs], properties, known=baseline.known(accepted))
+    # The noise experiment must cover the same nodes as the other model does, wherever the run ahead has stopped.
+    private = ours.known - given
 
     for index, names in enumerate(groups):
         wanted = ours.run(index, samples)
         rescaled = [name for name in theirs.subgraphs[index].computed if name in watched and name not in shared]
         got = theirs.run(index, wanted, rescaled)
         roles: dict[str, Role] = dict.fromkeys(names, "boundary")
-        subgraph = baseline.program.subgraph(names, {name for name in wanted[0] if properties[name].is_array})
+        subgraph = baseline.program.subgraph(names, {n for n in wanted[0].keys() - private if properties[n].is_array})
         results.findings += compare(roles, wanted, got, baseline.tolerances, Experiment(subgraph, wanted, wanted))
         results.overflows += _overflows(rescaled, wanted, got)
         del wanted, got  # before the next partition's tensors are computed
@@ -70,19 +74,6 @@ def _grouped(names: list[str], sizes: list[int]) -> list[list[str]]:
             groups.append([])
             total = 0
     return groups
-
-
-def _numbers(subgraph: Subgraph, properties: Mapping[str, TensorProperties], samples: Sequence[Feeds]) -> int:
-    """About how many numbers a subgraph reads and writes. The largest input stands in for dynamic dimensions."""
-    total = 0
-    for sample in samples:
-        largest = max(sample.values(), key=np.size, default=np.empty(1))
-        for name in (*subgraph.inputs, *subgraph.outputs):
-            shape = properties[name].shape
-            is_dynamic = shape is None or not all(isinstance(dim, int) for dim in shape[1:])
-            static = math.prod(dim for dim in shape or () if isinstance(dim, int))
-            total += static * (largest.size if is_dynamic else max(largest.shape[:1], default=1))
-    return total
 
 
 def _overflows(names: list[str], wanted: list[Tensors], got: list[Tensors]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Checking a rewritten model: each rewrite by itself, and then the whole."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +10,7 @@ from bnfold.check.baseline import Baseline
 from bnfold.check.compare.findings import Finding, doubt, verdict
 from bnfold.check.coverage import coverage
 from bnfold.check.inputs.feeder import Sample
-from bnfold.check.outputs import Candidate, compare_optimized, compare_outputs
+from bnfold.check.outputs import Candidate, compare_optimized, compare_outputs, running_optimized
 from bnfold.check.rewrites.cut_tensors import CutTensors
 from bnfold.check.rewrites.partitions import compare_in_partitions
 from bnfold.check.runtime import Feeds, LoadFailed, Tensors
@@ -51,11 +51,16 @@ def _check(
     shared = {name for name in shared if baseline.properties[name].is_array} | set(baseline.outputs)
     suspects = partial(cut_tensors.suspects, rewrites=rewrites, shared=shared)
 
+    # A deep network can amplify the rounding of an extreme sample without bound, so end to end those are left out.
+    usual = [number for number, sample in enumerate(accepted) if not sample.is_extreme] or [0]
+    candidate, usual_samples = Candidate(file, baseline.runtime), [samples[number] for number in usual]
+
     # Each rewrite by itself. onnxruntime computes float16 in float32, so only a fetched tensor shows an overflow.
     has_half = any(each.dtype == ir.DataType.FLOAT16 for each in baseline.properties.values())
     watched = {str(value.name): rewrite for rewrite in rewrites if has_half for value in rewrite.rescaled}
-    inner = compare_in_partitions(baseline, other, samples, shared, set(cut_tensors.of(rewrites, shared)), watched)
-    del other  # onnxruntime is about to load the whole file
+    with running_optimized(baseline, candidate, usual_samples) as optimized:
+        inner = compare_in_partitions(baseline, other, accepted, shared, set(cut_tensors.of(rewrites, shared)), watched)
+    del other  # onnxruntime may be about to load the whole file
     faults = [Fault("failed its check by overflowing float16", [watched[name]]) for name in set(inner.overflows)]
     for each in (finding.comparison for finding in inner.findings if not finding.comparison.passed):
         reason = f"failed its check at '{each.tensor}', with an error of {each.error:.1e}"
@@ -63,9 +68,8 @@ def _check(
     if faults:
         return verdict(inner.findings, samples), faults
 
-    # All of them together. A deep network can amplify the rounding of an extreme sample without bound.
-    usual = [number for number, sample in enumerate(accepted) if not sample.is_extreme] or [0]
-    whole = _compare_whole(baseline, file, [samples[n] for n in usual], [inner.outputs[n] for n in usual])
+    # All of them together.
+    whole = _compare_whole(baseline, candidate, usual_samples, [inner.outputs[number] for number in usual], optimized)
     findings = inner.findings + whole
     blank_outputs = [finding for finding in whole if finding.needs_evidence and finding.is_blank]
     notes = [f"{each.lack}, so each rewrite before it was checked by itself" for each in blank_outputs if rewrites]
@@ -91,9 +95,14 @@ def _check(
     return report, [*faults, Fault(reason, unreached, blames_all=True)]
 
 
-def _compare_whole(baseline: Baseline, file: ModelFile, samples: list[Feeds], wanted: list[Tensors]) -> list[Finding]:
-    candidate = Candidate(file, baseline.runtime)
-    findings = compare_optimized(baseline, candidate, samples, wanted)
+def _compare_whole(
+    baseline: Baseline,
+    candidate: Candidate,
+    samples: list[Feeds],
+    wanted: list[Tensors],
+    optimized: Callable[[], list[Tensors]],
+) -> list[Finding]:
+    findings = compare_optimized(baseline, candidate, samples, wanted, optimized)
     if findings is None:
         findings = compare_outputs(baseline, samples, wanted, candidate.run(baseline.outputs, samples))
     cuts = [name for name, each in baseline.properties.items() if each.discontinuous_reader]

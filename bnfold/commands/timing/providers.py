@@ -51,7 +51,7 @@ class ProviderRuntime(Runtime):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return options
 
-    def _start(self, data: bytes, options: Any) -> Any:
+    def _start(self, data: bytes | str, options: Any) -> Any:
         import onnxruntime as ort
 
         session = ort.InferenceSession(data, options, self.on.add_to(options), enable_fallback=0)
