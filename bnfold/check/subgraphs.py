@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ class Program:
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = {value.name for value in graph.input} - self.weights.keys()
         self._nodes = list(graph.node)
+        self._reads = list(map(_reads, self._nodes))
         self._makers = {name: index for index, node in enumerate(self._nodes) for name in node.output if name}
 
     @property
@@ -48,11 +50,13 @@ class Program:
         sources: dict[str, None] = {}
         waiting = list(outputs)
         while waiting:
-            if (index := self._makers.get(name := waiting.pop())) is None:
+            name = waiting.pop()
+            index = self._makers.get(name)
+            if index is None:
                 sources[name] = None
             elif index not in chosen:
                 chosen.add(index)
-                reads = _reads(self._nodes[index])
+                reads = self._reads[index]
                 sources.update(dict.fromkeys(name for name in reads if name in given))
                 waiting += (name for name in reads if name not in given)
         inputs = [name for name in sources if name in self._inputs or name in self._makers]
@@ -68,7 +72,7 @@ class Subgraph:
     weights: list[str]
     outputs: list[str]
 
-    @property
+    @cached_property
     def computed(self) -> list[str]:
         return [name for node in self.nodes for name in node.output if name]
 

@@ -10,7 +10,7 @@ from graphs import BN, Builder, build, conv_bn, error, operators
 
 import bnfold
 from bnfold.algebra.linear import Linear
-from bnfold.check.runtime import Session
+from bnfold.check.runtime import Runtime, Session
 from bnfold.check.user_inputs import read_arrays
 
 
@@ -74,6 +74,40 @@ def test_memory_does_not_follow_depth(monkeypatch):
     monkeypatch.setattr("bnfold.check.rewrites.partitions._PARTITION_NUMBERS", 2**20)
     monkeypatch.setattr("bnfold.check.baseline._AHEAD_NUMBERS", 2**20)
     assert peak(24) < 1.3 * peak(8)
+
+
+@pytest.mark.parametrize("numbers", [0, 2**14, 2**16, 2**25])
+def test_the_verdict_does_not_depend_on_how_far_the_original_ran_ahead(monkeypatch, numbers):
+    """Thirty layers amplify rounding, so the noise experiment has a say."""
+
+    def recipe(g):
+        x = g.input(1, 16, 16, 16)
+        for _ in range(30):
+            x = g.Sin(g.bn(g.pointwise(x, ins=16, outs=16), 16, gamma=1.8))
+        return x
+
+    model = build(recipe)
+    monkeypatch.setattr("bnfold.check.baseline._AHEAD_NUMBERS", 0)
+    expected = bnfold.fold(model).verification
+    monkeypatch.setattr("bnfold.check.baseline._AHEAD_NUMBERS", numbers)
+    assert bnfold.fold(model).verification == expected and "amplifies rounding" in expected.reason
+
+
+def test_dynamic_sizes_do_not_split_a_small_model_into_many_sessions(monkeypatch):
+    def recipe(g):
+        x = g.conv(g.input("batch", 6, "height", "width"), outs=512, strides=[32, 32])
+        for _ in range(12):
+            x = g.Tanh(g.bn(g.conv(x, ins=512, outs=512, group=512), 512))
+        return x
+
+    sessions, start = [], Runtime._start
+    monkeypatch.setattr(Runtime, "_start", lambda *args: sessions.append(None) or start(*args))
+    assert not bnfold.fold(build(recipe)).kept
+    assert len(sessions) < 12
+
+
+def test_an_output_path_that_is_not_unicode_is_checked_too(tmp_path):
+    assert bnfold.fold(build(conv_bn), tmp_path / "caf\udce9.ort").after.batchnorms == 0
 
 
 def test_a_sequence_may_span_partitions(monkeypatch):

@@ -18,6 +18,7 @@ from bnfold.files.load import load
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr("bnfold.commands.timing.race._BLOCK_SECONDS", 0.01)
+    monkeypatch.setattr("bnfold.commands.timing.race._WARM_UP_SECONDS", 0.001)
 
 
 def test_bench_reports_both_settings_and_plots_any_name(cli, model, tmp_path):

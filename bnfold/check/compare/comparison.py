@@ -21,6 +21,7 @@ _MARGIN = 4  # how many times further than noise a difference may go
 _DRAWS = 16  # of noise, at most. About every second one breaks a tie the other way
 # After this many draws, give up on a difference that is still this many times the effect of the noise.
 _FEWEST_DRAWS, _HOPELESS = 3, 100
+_WORTH_A_THREAD = 2**16  # numbers in a tensor. On smaller ones, threads only wait for the GIL
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def compare(
     def pair_of(name: str) -> _Pair:
         return _Pair(name, roles[name], [each[name] for each in wanted], [each[name] for each in got], tolerances)
 
-    pairs = two_at_a_time(pair_of, list(roles))
+    is_large = sum(getattr(wanted[0][name], "size", 0) for name in roles) >= _WORTH_A_THREAD * len(roles)
+    pairs = two_at_a_time(pair_of, list(roles)) if is_large else list(map(pair_of, roles))
     # A wide --tolerance, as for a float16 copy, calls for larger noise. That excuses more, so it is used only
     # if the tolerance also limits the error of every tensor.
     least = (tolerances.explicit or 0) / 2 * all(map(tolerances.is_binding, roles))

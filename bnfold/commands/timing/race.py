@@ -27,8 +27,8 @@ _SHORTFALL = 1.05  # a gate passes once a shortfall this large is ruled out, so 
 _FEWEST_BLOCKS, _USUAL_BLOCKS = 3, 5
 _GATE_SECONDS = 60  # how much longer to measure while the interval does not decide a gate
 _BLOCK_SECONDS = 0.3
-_ROUNDS = range(4, 400)  # the fewest and the most in a block
-_WARM_UP_RUNS = 2
+_ROUNDS = range(3, 400)  # the fewest and the most in a block
+_WARM_UP_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,10 @@ def _has_clear_verdict(timing: Timing) -> bool:
 
 def _time_block(runners: list[Runner]) -> Array:
     """Milliseconds [round, model]. The models take turns, so that a busy machine disturbs both alike."""
-    for runner in runners * _WARM_UP_RUNS:
-        runner.run()
+    for runner in runners:  # after its first run, onnxruntime needs one more to lay out its memory
+        deadline = time.perf_counter() + _WARM_UP_SECONDS
+        while time.perf_counter() < deadline:
+            runner.run()
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _BLOCK_SECONDS
     while len(rounds) < _ROUNDS.start or (len(rounds) < _ROUNDS.stop and time.perf_counter() < deadline):
