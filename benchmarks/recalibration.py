@@ -13,9 +13,15 @@ from torch.optim.swa_utils import update_bn
 
 import bnfold
 from benchmarks.usage import print_table
-from bnfold.pytorch.recalibration import subset
+from bnfold.pytorch.recalibration import sweep
 
 COUNT, SIZE, BATCH = 256, 64, 16
+# In memory and on disk. Smaller budgets stand in for more data, which would take long.
+BUDGETS = {
+    "all in memory": (sweep.MEMORY_BYTES, 0),
+    "past 64 MiB on disk": (2**26, sweep.DISK_BYTES),
+    "64 MiB, and no disk": (2**26, 0),
+}
 
 
 def images(count: int) -> Tensor:
@@ -52,12 +58,11 @@ def main() -> None:
     torch.set_num_threads(1)
     model, data, rows = timm.create_model("resnet50.a1_in1k", pretrained=True), images(COUNT), []
     _, theirs = timed(partial(update_bn, data.split(BATCH), copy.deepcopy(model)))
-    for budget in (subset.ACTIVATION_BYTES, 2**26):  # a smaller budget stands in for more data, which takes long
-        subset.ACTIVATION_BYTES = budget
+    for where, (sweep.MEMORY_BYTES, sweep.DISK_BYTES) in BUDGETS.items():
         report, ours = timed(partial(bnfold.recalibrate, model, data, batch_size=BATCH))
         error = largest_error(report.model, data)
-        rows.append([f"{budget >> 20} MiB", report.passes, f"{ours:.0f} s", f"{ours / theirs:.1f}x", f"{error:.0e}"])
-    print_table(["budget", "passes", "CPU time", "over `update_bn`", "largest error of a variance"], rows)
+        rows.append([where, report.passes, f"{ours:.0f} s", f"{ours / theirs:.1f}x", f"{error:.0e}"])
+    print_table(["activations", "passes", "CPU time", "over `update_bn`", "largest error of a variance"], rows)
 
 
 if __name__ == "__main__":

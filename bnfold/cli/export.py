@@ -55,7 +55,7 @@ def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportRepor
       bnfold export last.ckpt --model net.py:Net --input-shape 1,3,224,224
       bnfold export best.pth --model timm:resnet50 --key ema --fold
     """
-    if not all(map(find_spec, ("torch", "onnxscript", "safetensors"))):
+    if not all(map(find_spec, ("torch", "onnxscript", "safetensors", "greenlet"))):
         raise BadInput('export needs PyTorch: install bnfold with its [torch] extra, as in pip install ".[torch]"')
     from bnfold import export
 

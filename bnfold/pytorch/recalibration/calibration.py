@@ -1,26 +1,26 @@
 """Giving each BatchNorm the moments that its input has in the final model.
 
-Two steps alternate. A *sweep* runs a subset of the data as one batch, and gives each layer new statistics as the run
-reaches it, so that the layers after it see their effect. A *pass* runs all the data, as it comes, and measures every
-layer's input. It ends the work if every layer has what was measured, so the result never rests on a sweep.
+Two steps alternate. A *sweep* runs as many batches as it can hold side by side, and gives each layer new statistics as
+they reach it, so that the later layers see the effect. A *pass* runs all the data and measures every layer's input. The
+work ends only when a pass finds that every layer has what was measured, so a wrong sweep costs time but not accuracy.
 
-Where the subset is all the data, one of each is enough. Otherwise the next sweep starts from what the pass measured,
-and takes from the subset only how much a layer's input has changed since. A layer with nothing left to change before
-it then gets exactly what was measured, so each round settles at least one more depth, and in practice several.
+If the sweep holds all the data, one of each is enough. Otherwise the next sweep starts from what the pass measured, and
+uses its batches only to estimate how much a layer's input has changed since. A layer whose predecessors are final then
+gets exactly what was measured, so each round finishes at least one more depth of the model, and in practice several.
 """
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 
-from torch import Tensor
+import torch
 
 from bnfold.errors import BadInput, CheckFailed
-from bnfold.pytorch.recalibration.data import seeded, size_of
+from bnfold.pytorch.recalibration.data import Data, seeded, size_of
 from bnfold.pytorch.recalibration.model import Model
 from bnfold.pytorch.recalibration.ranks import Group, Share
-from bnfold.pytorch.recalibration.statistics import Layer, Moments, pool
-from bnfold.pytorch.recalibration.subset import largest_subset
-from bnfold.pytorch.signature import Tensors
+from bnfold.pytorch.recalibration.statistics import Moments, pool
+from bnfold.pytorch.recalibration.sweep import Capacity, Sweep
 from bnfold.text import listing
 
 _TOLERANCE = 1e-5
@@ -32,66 +32,48 @@ log = logging.getLogger("bnfold")
 class Calibration:
     """`measured` has the input of each layer that the last pass reached, and `samples` is the size of that pass."""
 
-    def __init__(self, model: Model, share: Share, group: Group, seed: int) -> None:
+    def __init__(self, model: Model, data: Data, group: Group) -> None:
         self.measured: dict[str, Moments] = {}
         self.passes = self.samples = 0
-        self._model, self._share, self._group, self._seed = model, share, group, seed
-        self._kept = share.kept()
-        self._subset: Tensors | None = None
+        self._model, self._data, self._share, self._group = model, data, Share(data, group), group
         self._swept: dict[str, Moments] = {}
-        if len(self._kept) > 1:
-            with suppress(BadInput), seeded(seed, model.device):  # some models take their batches only as they come
-                self._subset = largest_subset(model, self._kept)
+        with seeded(data.seed, model.device):
+            self._capacity = Capacity(model, data.kept[0], self._share.kept, group.size)
 
     def settle(self) -> None:
         layers = self._model.layers
         while self.passes < len(layers) + _MOST_REPEATS:
             for step in (self._sweep, self._pass):
-                with seeded(self._seed, self._model.device):
+                with seeded(self._data.seed, self._model.device), _torch_modes_restored(self._model.device):
                     step()
             wrong = [name for name, moments in self.measured.items() if not layers[name].has(moments, _TOLERANCE)]
             if not wrong:
                 return
-            # While other layers still move, an overflow may be their doing.
+            # While earlier layers are still changing, an overflow may go away.
             if not any(self.measured[name].is_finite for name in wrong):
                 advice = "look for NaN or infinity in the data and weights"
                 raise BadInput(f"the input of {wrong[0]} is not finite: {advice}")
         raise CheckFailed(f"the statistics of {listing(wrong)} do not settle: they feed themselves, or runs differ")
 
     def _sweep(self) -> None:
-        log.info(f"recalibrating: sweep {self.passes + 1}")
         before, self._swept = self._swept, {}
-
-        def exchange(own: tuple[str, Moments] | None) -> bool:
-            """Update the layer at which each rank stands, on all of them. Returns whether any stood at one."""
-            arrived = pool({}, filter(None, self._group.gather(own)))
-            self._swept |= arrived
-            for name, moments in arrived.items():
-                self._update(name, before.get(name), moments)
-            return bool(arrived)
-
-        def observe(layer: Layer, values: Tensor) -> None:
-            if layer.name not in self._swept:
-                exchange((layer.name, Moments.of(values)))
-
-        if self._subset:
-            try:
-                self._model.run(self._subset, observe)
-            except BadInput:  # too large for the device, say. A fault in the data shows again in the next run
-                self._subset = None
-        if self._kept and not self._subset:
-            self._model.run(self._kept[0], observe)
-        while exchange(None):
-            pass
+        # Successive sweeps are compared, so they need the same batches.
+        reading = self._share.reading() if self._data.keeps_its_order else nullcontext(iter(self._share.kept))
+        with reading as batches, closing(Sweep(self._model, batches, self._capacity, self._swept)) as sweep:
+            while arrived := self._over_all_ranks(sweep.advance()):
+                self._swept |= arrived
+                log.info(f"recalibrating: sweep {self.passes + 1}, BatchNorm {len(self._swept)}")
+                for name, moments in arrived.items():
+                    self._update(name, before.get(name), moments)
         for name in self.measured.keys() - self._swept.keys():
             self._update(name, None, self.measured[name])
 
     def _update(self, name: str, before: Moments | None, now: Moments) -> None:
-        """Give a layer the best estimate, from its input over the subset in the last sweep and in this one."""
+        """Give a layer the best estimate, from its input in the last sweep and in this one."""
         layer, estimate = self._model.layers[name], self.measured.get(name, now)
-        if before and name in self.measured:
+        if before and before.count == now.count and name in self.measured:
             estimate = estimate.following(before, now, layer.epsilon)
-        # A change that gains nothing would only stir up the rounding in all later layers.
+        # A change within the tolerance gains nothing, and would alter the rounding in all later layers.
         if estimate.is_finite and not layer.has(estimate, _TOLERANCE / 2):
             layer.assign(estimate)
 
@@ -102,7 +84,21 @@ class Calibration:
         with self._share.reading() as batches:
             for batch in batches:
                 log.info(f"recalibrating: pass {self.passes}, sample {count}")
-                self._model.run(batch, lambda layer, values: pool(own, [(layer.name, Moments.of(values))]))
+                pool(own, self._model.run(batch))
                 count += size_of(batch)
         self.samples = sum(self._group.gather(count))
-        self.measured = pool({}, (part for parts in self._group.gather(own) for part in parts.items()))
+        self.measured = self._over_all_ranks(own)
+
+    def _over_all_ranks(self, own: dict[str, Moments]) -> dict[str, Moments]:
+        return pool({}, (part for parts in self._group.gather(own) for part in parts.items()))
+
+
+@contextmanager
+def _torch_modes_restored(device: torch.device) -> Iterator[None]:
+    """A model may pause inside a `with` block. Its runs then leave the block out of order, and can leave a mode on."""
+    with (
+        torch.inference_mode(torch.is_inference_mode_enabled()),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield

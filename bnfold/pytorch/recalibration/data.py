@@ -44,12 +44,13 @@ class Data:
         self.file = self._source if isinstance(self._source, Path) else None
         self.kept: list[Tensors] = []
         self._is_all_kept = self._keep()
+        if not self.kept:
+            raise BadInput(f"{self._name} has no samples")
+        self.keeps_its_order = True  # as far as is known
         self._checksum: int | None = None
 
     def example(self) -> Tensors:
         """The first sample, as a batch of one."""
-        if not self.kept:
-            raise BadInput(f"{self._name} has no samples")
         return {name: tensor.clone() for name, tensor in first_rows(self.kept[0], 1).items()}
 
     def batches(self, limit: int | None) -> Generator[Tensors, None, None]:
@@ -59,9 +60,12 @@ class Data:
             return
         total = 0
         with closing(self._read()) as batches:
-            for batch in limited(batches, limit):
-                total += checksum(batch)
-                yield batch
+            for index, batch in enumerate(limited(batches, limit)):
+                total += (own := checksum(batch))
+                if index < len(self.kept) and own != checksum(first_rows(self.kept[index], size_of(batch))):
+                    self.keeps_its_order = False
+                with seeded(self.seed + index + 1):  # so that random numbers drawn by the model cannot change the data
+                    yield batch
         if self._checksum not in (None, total):
             raise BadInput(
                 f"{self._name} gave other samples when it was read again, and must be the same in each pass: seed its "

@@ -63,14 +63,12 @@ class Share:
             self._turn, self._turns = 0, 1
             self._limit = data.limit and len(range(group.rank, data.limit, group.size))
 
+    @property
     def kept(self) -> list[Tensors]:
-        """The batches that are in memory."""
-        return list(self._own(limited(self._data.kept, self._limit)))
+        """This rank's batches among those that are in memory."""
+        return list(limited(self._data.kept, self._limit))[self._turn :: self._turns]
 
     @contextmanager
     def reading(self) -> Iterator[Iterator[Tensors]]:
         with closing(self._data.batches(self._limit)) as batches:
-            yield self._own(batches)
-
-    def _own(self, batches: Iterator[Tensors]) -> Iterator[Tensors]:
-        return filter(size_of, islice(batches, self._turn, None, self._turns))
+            yield filter(size_of, islice(batches, self._turn, None, self._turns))

@@ -11,7 +11,7 @@ from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.recalibration.calibration import Calibration
 from bnfold.pytorch.recalibration.data import Data
 from bnfold.pytorch.recalibration.model import Model
-from bnfold.pytorch.recalibration.ranks import Share, joined
+from bnfold.pytorch.recalibration.ranks import joined
 from bnfold.reports import RecalibrationReport
 
 
@@ -26,7 +26,7 @@ def settle(checkpoint: Checkpoint, data: Data, device_name: str) -> Recalibratio
             checkpoint.module.to(device)
         model = Model(checkpoint.module, device)
         with _in_float32(device):
-            calibration = Calibration(model, Share(data, group), group, data.seed)
+            calibration = Calibration(model, data, group)
             calibration.settle()
         unused = tuple(name for name in model.layers if name not in calibration.measured)
         for name in unused:

@@ -1,5 +1,12 @@
 """The statistics are exact for any forward code, whether or not its activations fit in memory."""
 
+import errno
+import itertools
+import mmap
+import sys
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 from checkpoints import Block, Net, trained
@@ -9,7 +16,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bnfold
 from bnfold import CheckFailed
-from bnfold.pytorch.recalibration import subset
+from bnfold.pytorch.recalibration import data as reading
+from bnfold.pytorch.recalibration import sweep
+from bnfold.pytorch.recalibration.activations import Activations
 
 
 class Wired(nn.Module):
@@ -70,30 +79,34 @@ WIRINGS = {
 }
 
 
-@pytest.mark.parametrize("fits", [True, False])
+@pytest.fixture(params=["memory", "disk", "nowhere"])
+def room(request, monkeypatch):
+    """Where the activations of all the data fit."""
+    if request.param != "memory":
+        monkeypatch.setattr(sweep, "MEMORY_BYTES", 0)
+    if request.param != "disk":
+        monkeypatch.setattr(sweep, "DISK_BYTES", 0)
+    return request.param
+
+
 @pytest.mark.parametrize("name", WIRINGS)
-def test_every_wiring_is_settled(monkeypatch, name, fits):
-    if not fits:
-        monkeypatch.setattr(subset, "ACTIVATION_BYTES", 0)
+def test_every_wiring_is_settled(room, name):
     torch.manual_seed(0)
     wiring, passes = WIRINGS[name]
     data = images()
     report = bnfold.recalibrate(trained(Wired(wiring)), data.split([1, 16, 16, 17]))
     assert_settled(report.model, data)
     assert (report.samples, report.unused) == (50, ("spare.bn",))
-    assert not fits or passes in (None, report.passes)
+    assert room == "nowhere" or passes in (None, report.passes)
 
 
-def test_what_fits_saves_passes_and_no_more_is_run_at_once(monkeypatch):
+def test_a_sweep_over_a_part_of_the_data_saves_passes(monkeypatch):
     torch.manual_seed(0)
-    net, data, sizes = nn.Sequential(Block(3, 8), *(Block(8, 8) for _ in range(19))), images(400), []
-    net[0].register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
-    budget = 400_000
-    monkeypatch.setattr(subset, "ACTIVATION_BYTES", budget)
+    net, data = nn.Sequential(Block(3, 8), *(Block(8, 8) for _ in range(19))), images(400)
+    monkeypatch.setattr(sweep, "MEMORY_BYTES", 400_000)
+    monkeypatch.setattr(sweep, "DISK_BYTES", 0)
     report = bnfold.recalibrate(net, data, batch_size=10)
-    one_activation = max(sizes) * 8 * 8 * 8 * 4
-    assert budget / 8 < one_activation < budget / 2
-    assert report.passes <= len(net) / 2
+    assert 1 < report.passes <= len(net) / 2
     assert_settled(report.model, data)
 
 
@@ -160,3 +173,57 @@ def test_other_kinds_of_batchnorm():
     assert_settled(report.model, data)
     assert report.layers[0].mean_shift is None
     torch.testing.assert_close(report.model(data[:1]), report.model(data)[:1])
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_activations_past_the_budget_are_on_disk_and_leave_no_file(monkeypatch, tmp_path):
+    """Each batch holds 2 MiB in each tensor, and reads its skip connection between two BatchNorms."""
+    monkeypatch.setattr(sweep, "MEMORY_BYTES", 2**22)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    seen = []
+
+    def wiring(m, x):
+        wide = x.repeat(1, 1, 32, 42)
+        y = m.b.bn(m.a.bn(wide) + wide)
+        seen.append(resident_bytes())
+        return m.c.bn(y) + wide
+
+    before = resident_bytes()
+    report = bnfold.recalibrate(Wired(wiring), images(128), batch_size=2)
+    assert report.passes == 1
+    assert max(seen) - before < 64 * 2**21 / 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_costs_only_passes(monkeypatch):
+    spill, calls = Activations.spill, itertools.count()
+
+    def filling(self):
+        if next(calls) % 7 == 6:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        spill(self)
+
+    monkeypatch.setattr(sweep, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(Activations, "spill", filling)
+    report = bnfold.recalibrate(trained(Wired(WIRINGS["chain"][0])), images(), batch_size=10)
+    assert report.passes > 1
+    assert_settled(report.model, images())
+
+
+def test_a_mode_that_spans_a_batchnorm_does_not_leak():
+    def wiring(m, x):
+        with torch.autocast("cpu"):
+            y = m.a.bn(x)
+        return m.c(m.b(y))
+
+    assert_settled(bnfold.recalibrate(trained(Wired(wiring)), images(), batch_size=10).model, images())
+
+
+def test_a_random_model_does_not_change_what_a_random_loader_yields(monkeypatch):
+    monkeypatch.setattr(reading, "KEPT_BYTES", 0)
+    net = Wired(lambda m, x: m.b(m.a(x) + 0 * torch.randn(1)))
+    assert bnfold.recalibrate(net, lambda: (torch.randn(4, 3, 8, 8) for _ in range(3))).passes == 1

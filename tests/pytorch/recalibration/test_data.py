@@ -14,11 +14,14 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 import bnfold
 from bnfold import BadInput
 from bnfold.pytorch.recalibration import data as reading
+from bnfold.pytorch.recalibration import sweep
 
 
 @pytest.fixture
 def streamed(monkeypatch):
-    """No data fits in memory."""
+    """No data is kept, and a sweep holds only one batch."""
+    monkeypatch.setattr(sweep, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(sweep, "DISK_BYTES", 0)
     monkeypatch.setattr(reading, "KEPT_BYTES", 0)
 
 
