@@ -16,7 +16,7 @@ from bnfold.graph.analysis import Analysis
 
 Dims = tuple[int | str, ...]  # a string stands for a dynamic dimension
 ShapesLike = str | Iterable[str] | Mapping[str, Sequence[int]] | Sequence[int]
-ArraysLike = str | os.PathLike[str] | Mapping[str, Array] | None
+ArraysLike = str | os.PathLike[str] | Mapping[str, Array] | Array | tuple[Array, ...] | None
 
 _MOST_BATCHES = 8
 
@@ -130,9 +130,21 @@ def _is_exact(array: Array, dtype: np.dtype[Any]) -> bool:
         return array.dtype.kind in "biuf" and bool((array.astype(dtype) == array).all())
 
 
+def _by_key(arrays: ArraysLike) -> Mapping[str, Array]:
+    """Arrays without names get the keys that `numpy.savez` would give them."""
+    if arrays is None or isinstance(arrays, Mapping):
+        return arrays or {}
+    if isinstance(arrays, str | os.PathLike):
+        return read_arrays(arrays)
+    items = arrays if isinstance(arrays, tuple | list) else [arrays]
+    if not all(hasattr(item, "__array__") for item in items):
+        raise BadInput("inputs takes a path, an array, a tuple of arrays, or a dictionary of arrays by name")
+    return {f"arr_{index}": item for index, item in enumerate(items)}
+
+
 def batches_for(inputs: dict[str, Input], arrays: ArraysLike) -> dict[str, list[Array]]:
     """For each input that has an array, its batches."""
-    given = {} if arrays is None else arrays if isinstance(arrays, Mapping) else read_arrays(arrays)
+    given = _by_key(arrays)
     if inputs.keys() <= given.keys():  # whatever else is there, such as labels, is not meant for the model
         given = {name: given[name] for name in inputs}
     keyed = [(None if re.fullmatch(r"(arr_\d+)?", k) and k not in inputs else k, a) for k, a in given.items()]

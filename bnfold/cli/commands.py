@@ -42,6 +42,7 @@ main.add_command(quantize)
 @options.off_switch("verify", "Write the result without checking it.")
 @options.rewrite_options()
 @click.option("--bench", is_flag=True, help="Also compare latency before and after.")
+@options.min_speedup_option
 @options.tolerance_option
 @options.input_options
 @options.custom_ops_option
@@ -104,7 +105,7 @@ def verify(original: Path, other: Path, **settings: Any) -> VerifyReport:
 )
 @click.option("--plugin", metavar="PACKAGE|LIB", help="Where the provider comes from, if it is a plugin.")
 @options.position_option
-@click.option("--min-speedup", type=float, metavar="X", help="Exit with 1 below this speed-up, or 3 if in doubt.")
+@options.min_speedup_option
 @click.option("--plot", type=FILE, metavar="FILE", help="Draw both latency distributions (.png, .svg or .pdf).")
 @options.input_options
 @options.custom_ops_option

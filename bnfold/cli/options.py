@@ -40,6 +40,9 @@ output_option = click.option("-o", "--output", callback=_output_file, metavar="F
 tolerance_option = click.option(
     "--tolerance", type=float, help="Largest error relative to a tensor's size.  [default: 1e-4 for float32]"
 )
+min_speedup_option = click.option(
+    "--min-speedup", type=float, metavar="X", help="Exit with 1 below this speed-up, or 3 if in doubt."
+)
 position_option = click.option("--by-position", is_flag=True, help="Pair inputs and outputs by order, not by name.")
 custom_ops_option = click.option(
     "--custom-ops", multiple=True, type=FILE, metavar="LIB", help="A library of custom operators for onnxruntime."

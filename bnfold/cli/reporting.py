@@ -1,11 +1,9 @@
 """How a command ends: with its report as text or JSON, and with an exit status that tells what it did."""
 
 import atexit
-import dataclasses
 import functools
 import gc
 import json
-import math
 import signal
 import sys
 from collections.abc import Callable, Iterable
@@ -18,6 +16,7 @@ from bnfold.cli import terminal
 from bnfold.cli.render import fold
 from bnfold.cli.render.lines import Line
 from bnfold.errors import BadInput, BnfoldError, owns_its_faults
+from bnfold.reports import Report
 from bnfold.reports.fold import BatchReport
 
 Command = Callable[..., Any]
@@ -102,14 +101,4 @@ def _outcome(step: Callable[[], object]) -> tuple[object, BnfoldError | None]:
 
 def _show_json(report: object, failure: BnfoldError | None) -> None:
     status = {"exit_status": failure.exit_status if failure else 0, "error": failure and str(failure)}
-    click.echo(json.dumps(status | (_plain(report) or {}), indent=2, allow_nan=False, default=str))
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr}
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    click.echo(report.to_json(**status) if isinstance(report, Report) else json.dumps(status, indent=2))

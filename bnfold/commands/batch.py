@@ -64,7 +64,10 @@ def _run_batch(models: list[PathLike], output: Output, job: Callable[[Path, Path
             if not worst or failure.exit_status > worst.exit_status:
                 worst = failure
         gc.collect()  # a graph is full of cycles, which would keep its weights in memory
-    report = BatchReport(tuple(entries), tuple(skipped))
+    reports = [entry.report for entry in entries if entry.report]
+    read = tuple(digest for each in reports for digest in each.read)
+    written = tuple(digest for each in reports for digest in each.written)
+    report = BatchReport(tuple(entries), tuple(skipped), read=read, written=written)
     if worst:
         raise type(worst)(f"{len(report.failed)} of {len(entries)} models failed", report) from worst
     return report

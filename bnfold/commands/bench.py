@@ -13,7 +13,8 @@ from bnfold.commands.timing.providers import CPU, ProviderOptions, ProviderRunti
 from bnfold.commands.timing.race import Contestant, check_min_speedup, race, require_speedup
 from bnfold.errors import BadInput, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
-from bnfold.files.load import Document, ModelFile, ModelLike, load
+from bnfold.files.load import Document, ModelFile, ModelLike
+from bnfold.files.provenance import Provenance
 from bnfold.graph.analysis import Analysis
 from bnfold.reports import BenchReport
 
@@ -48,12 +49,14 @@ def bench(
 
         plotting.check_format(Path(plot))
     runtime = ProviderRuntime(tuple(custom_ops), threads=threads, on=find_provider(provider, provider_options, plugin))
-    first, second = load(original), load(other)
+    provenance = Provenance()
+    first, second = provenance.load(original), provenance.load(other)
     data_files = first.file.data_files | second.file.data_files
     refuse_to_overwrite(plot, original, other, *data_files, inputs, plugin, *runtime.custom_ops)
     names = pair_inputs(first.model, second.model, by_position)
     Analysis(second.model)  # refuses a model that is past the limits
-    report = measure(first, second.file, runtime, input_shapes, inputs, seed, names, min_speedup)
+    read = provenance.digests()  # waits for the hashing, which would disturb the timings
+    report = replace(measure(first, second.file, runtime, input_shapes, inputs, seed, names, min_speedup), read=read)
     if plot is not None:
         plotting.draw(report, (first.file.name, second.file.name), Path(plot))
     require_speedup(report.optimiser_on, min_speedup, report)

@@ -19,6 +19,7 @@ from bnfold.errors import BadInput, BnfoldError, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.encode import in_memory
 from bnfold.files.load import ModelFile, load
+from bnfold.files.provenance import recording
 from bnfold.files.save import drafting
 from bnfold.graph.interface import fed_inputs
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
@@ -83,12 +84,13 @@ def export(
     target = None if output is None else Path(output)
     is_described = bool(parse_shapes(input_shapes)) or inputs is not None or recalibrate is not None
     group = nullcontext() if recalibrate is None else joined()  # the user's data loader may need the process group
-    with hosting(), group, TemporaryDirectory(prefix="bnfold-") as folder:
+    with hosting(), group, recording() as provenance, TemporaryDirectory(prefix="bnfold-") as folder:
         try:
             loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
         except MissingFlag as failure:
             also = "" if is_described or failure.knows_inputs else f". Also, {NO_SHAPE}"
             raise BadInput(f"{failure}{also}") from None
+        provenance.add(*loaded.files)
         data = None if recalibrate is None else Data(recalibrate, loaded.module, samples, batch_size, seed)
         described = with_types(describe(loaded, input_shapes, inputs, data and data.example()), input_types)
         # What can be refused without running the model is refused before recalibration, which can take hours.
@@ -101,7 +103,8 @@ def export(
             report = ExportReport(loaded.format, loaded.architecture, loaded.key, statistics, loaded.notes + advice)
             if statistics and statistics.rank:
                 return report
-            return _convert(exporting, described, report, fold_options if fold else None, output is not None)
+            report = _convert(exporting, described, report, fold_options if fold else None, output is not None)
+        return provenance.stamp(report)
 
 
 def _convert(
@@ -119,7 +122,8 @@ def _convert(
     report = replace(report, bytes=result.file.size, verification=result.verification)
     if not to_file:
         return replace(report, model=ModelFile("the model", in_memory(result.model)).proto())
-    return replace(report, output=exporting.draft.target, notes=report.notes + exporting.draft.publish())
+    draft = exporting.draft
+    return replace(report, output=draft.target, notes=report.notes + draft.publish(), written=draft.digests())
 
 
 def _check_fold_options(options: Mapping[str, object], fold: bool) -> None:
@@ -154,7 +158,9 @@ def _fold(
     except BnfoldError as failure:
         failure.args = (f"the export is sound, but `bnfold fold` fails on it: {failure}",)
         raise
-    return replace(report, output=None), exporting.check(load(folded).model, feeds, exported.expected)
+    return replace(report, output=None, read=(), written=()), exporting.check(
+        load(folded).model, feeds, exported.expected
+    )
 
 
 def _with_graph(report: ExportReport, result: Exported) -> ExportReport:
@@ -179,4 +185,4 @@ def _shape(value: ir.Value) -> Shape:
 def _with_findings(report: ExportReport, findings: object) -> ExportReport | None:
     if isinstance(findings, VerifyReport):
         return replace(report, verification=findings)
-    return replace(report, fold=findings) if isinstance(findings, FoldReport) else None
+    return replace(report, fold=replace(findings, read=())) if isinstance(findings, FoldReport) else None

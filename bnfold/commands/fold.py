@@ -1,9 +1,10 @@
 """`bnfold fold` and `bnfold inspect`: rewrite, verify, and only then deliver."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -15,9 +16,11 @@ from bnfold.commands.batch import Models, Output, PathLike, for_each
 from bnfold.commands.bench import measure
 from bnfold.commands.preprocessing import Preprocessed, preprocessed
 from bnfold.commands.timing.providers import ProviderRuntime
+from bnfold.commands.timing.race import check_min_speedup, require_speedup
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
-from bnfold.files.load import ModelLike, load, reopen
+from bnfold.files.load import ModelLike, reopen
+from bnfold.files.provenance import recording
 from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
 from bnfold.reports import BatchReport, FoldReport
@@ -36,9 +39,10 @@ def fold(
     model: Models,
     output: Output = None,
     *,
-    verify: bool = True,
     options: Options,
+    verify: bool = True,
     bench: bool = False,
+    min_speedup: float | None = None,
     tolerance: float | None = None,
     input_shapes: ShapesLike = (),
     inputs: ArraysLike = None,
@@ -49,10 +53,10 @@ def fold(
 
     Raises a BnfoldError, and writes nothing, if the result is not verified or a gate fails.
     """
+    check_min_speedup(min_speedup)
     checking = Checking(tolerance, input_shapes, inputs, seed, runtime := Runtime(tuple(custom_ops)))
 
-    def fold_one(model: ModelLike, target: Path | None) -> FoldReport:
-        given = _open(model, options)
+    def fold_one(given: Preprocessed, target: Path | None) -> FoldReport:
         source = given.document.file
         refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
         with drafting(target) if target else nullcontext() as draft:
@@ -60,13 +64,17 @@ def fold(
                 report, file = rewrite(given.document, options, draft, checking if verify else None)
             except CouldNotVerify as failure:
                 raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
-            if bench:
+            report = given.discounted(report)
+            if bench or min_speedup is not None:
                 one_thread = ProviderRuntime(runtime.custom_ops, threads=1)
-                report = replace(report, bench=measure(reopen(source), file, one_thread, input_shapes, inputs, seed))
-            notes = draft.publish() if draft else ()
-        return replace(given.discounted(report), output=target, notes=report.notes + notes)
+                timed = measure(reopen(source), file, one_thread, input_shapes, inputs, seed, min_speedup=min_speedup)
+                report = replace(report, bench=timed)
+                require_speedup(timed.optimiser_on, min_speedup, replace(report, model=None))
+            if not draft:
+                return report
+            return replace(report, output=target, notes=report.notes + draft.publish(), written=draft.digests())
 
-    return for_each(model, output, fold_one)
+    return for_each(model, output, partial(_open_for, fold_one, options))
 
 
 @overload
@@ -78,16 +86,20 @@ def inspect(model: Iterable[PathLike], **options: Any) -> BatchReport: ...
 def inspect(model: Models, *, options: Options) -> FoldReport | BatchReport:
     """Say what `fold` would do, without running or writing anything."""
 
-    def inspect_one(model: ModelLike, _target: Path | None) -> FoldReport:
-        given = _open(model, options)
+    def inspect_one(given: Preprocessed, _target: Path | None) -> FoldReport:
         return given.discounted(dry_run(given.document, options))
 
-    return for_each(model, None, inspect_one)
+    return for_each(model, None, partial(_open_for, inspect_one, options))
 
 
-def _open(model: ModelLike, options: Options) -> Preprocessed:
+def _open_for(
+    job: Callable[[Preprocessed, Path | None], FoldReport], options: Options, model: ModelLike, target: Path | None
+) -> FoldReport:
+    """Run `job` on a model, and name in its report the files that were read."""
     _log.info("reading the model")
-    document = runnable(load(model))
-    if document.extras.training_info:
-        raise BadInput(f"{document.file.name} has training graphs, which a fold would break; export it for inference")
-    return preprocessed(document, options)
+    with recording() as provenance:
+        document = runnable(provenance.load(model))
+        if document.extras.training_info:
+            name = document.file.name
+            raise BadInput(f"{name} has training graphs, which a fold would break; export it for inference")
+        return provenance.stamp(job(preprocessed(document, options), target))

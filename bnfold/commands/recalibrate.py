@@ -10,6 +10,8 @@ from torch import nn
 from bnfold.data.user_code import hosting, imported_files
 from bnfold.errors import owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite, replacing
+from bnfold.files.hashing import Hashing, chunks_of
+from bnfold.files.provenance import Provenance
 from bnfold.pytorch.checkpoints import checkpoint as checkpoints
 from bnfold.pytorch.checkpoints.checkpoint import CheckpointLike, ModelArguments
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
@@ -38,14 +40,17 @@ def recalibrate(
     The copy's state dict is written to `output`, or without one the copy is returned as `report.model`.
     In a torch.distributed process group, every rank must call this.
     """
+    provenance = Provenance()
     with hosting(), joined():  # the user's data loader may need the process group
         loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
         stream = Data(data, loaded.module, samples, batch_size, seed)
         refuse_to_overwrite(output, *loaded.files, stream.file, *imported_files())
-        report = settle(loaded, stream, device)
+        provenance.add(*loaded.files)
+        report = provenance.stamp(settle(loaded, stream, device))
     if output is None:
         return replace(report, model=loaded.module)
     if report.rank == 0:
         with replacing(Path(output)) as file:
             torch.save(loaded.module.state_dict(), file)
+        report = replace(report, written=(Hashing(Path(output), chunks_of(Path(output))).digest(),))
     return replace(report, output=Path(output))

@@ -7,7 +7,8 @@ from bnfold.check.runtime import Libraries, Runtime
 from bnfold.check.snr import check_min_snr
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.errors import BadInput, CheckFailed, CouldNotVerify, owns_its_faults
-from bnfold.files.load import ModelLike, load
+from bnfold.files.load import Document, ModelLike
+from bnfold.files.provenance import Provenance
 from bnfold.files.repairs import runnable
 from bnfold.reports import VerifyReport
 
@@ -34,9 +35,15 @@ def verify(
         if tolerance is not None:
             raise BadInput("--min-snr takes the place of --tolerance: give only one of them")
     checking = Checking(tolerance, input_shapes, inputs, seed, Runtime(tuple(custom_ops)))
+    provenance = Provenance()
+
+    def opened(model: ModelLike) -> Document:
+        return runnable(provenance.load(model))
+
     try:
         if min_snr is not None:
-            return check_lossy(runnable(load(original)), runnable(load(other)), checking, by_position, min_snr)
-        return Pair(runnable(load(original)), runnable(load(other)), checking, by_position).check()
+            return provenance.stamp(check_lossy(opened(original), opened(other), checking, by_position, min_snr))
+        pair = Pair(opened(original), opened(other), checking, by_position)
+        return provenance.stamp(pair.check())
     except (CheckFailed, CouldNotVerify) as failure:
-        return VerifyReport.of(failure)
+        return provenance.stamp(VerifyReport.of(failure))

@@ -77,14 +77,19 @@ class Document:
 
 def load(model: ModelLike) -> Document:
     """Open a private copy of a model. External data is checked, but stays on disk."""
+    return reopen(*read_bytes(model))
+
+
+def read_bytes(model: ModelLike) -> tuple[ModelFile, Path | None]:
+    """The model, not yet parsed, and its path if it has one."""
     if isinstance(model, onnx.ModelProto):
         try:
-            return reopen(ModelFile("the model", model.SerializeToString()))
+            return ModelFile("the model", model.SerializeToString()), None
         except EncodeError:
             raise BadInput("the model is over 2 GiB: save it with external data and pass its path") from None
     if not isinstance(model, str | os.PathLike):
         raise BadInput(f"expected a path or an onnx.ModelProto, not {type(model).__name__}")
-    return reopen(ModelFile(str(model), _read(Path(model))), Path(model))
+    return ModelFile(str(model), _read(Path(model))), Path(model)
 
 
 @collector_paused()

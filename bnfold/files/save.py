@@ -16,7 +16,9 @@ import onnx_ir as ir
 from bnfold.errors import BadInput
 from bnfold.files.atomic import flush_before_replacing, real, scratch_beside
 from bnfold.files.encode import fits_in_one_file, in_pieces, raw_data
+from bnfold.files.hashing import Hashing, chunks_of, write_and_hash
 from bnfold.files.load import ModelFile
+from bnfold.reports import Digest
 
 _SMALLEST_EXTERNAL_BYTES = 1024
 
@@ -32,22 +34,31 @@ class Draft:
         self.target, self._real = target, real(target)
         self._model = scratch / self._real.name
         self._data: Path | None = None
+        self._hashings: list[Hashing] = []
         # Runtimes look for weights beside the path that they are given, so a link in another folder needs a copy.
         self._folders = list(dict.fromkeys([real(target.parent), self._real.parent]))
 
     def write(self, model: ir.Model, extras: onnx.ModelProto | None = None, external: bool = False) -> ModelFile:
         """Write the model, as one file unless `external` is set or its weights need more."""
         if self._data:
+            self._hashings[-1].join()  # it has the file open
             self._data.unlink()
         self._data = None if fits_in_one_file(model) and not external else self._write_data(model)
         pieces = in_pieces(model, extras, self._data and Path(self._data.name))
         with self._model.open("wb") as file:
-            file.writelines(map(raw_data, pieces))
+            self._hashings = [write_and_hash(file, map(raw_data, pieces), self.target)]
+        if self._data:
+            self._hashings.append(Hashing(self.target.with_name(self._data.name), chunks_of(self._data)))
         return ModelFile(str(self.target), self._model, frozenset([self._data] if self._data else []))
+
+    def digests(self) -> tuple[Digest, ...]:
+        """Of the files that were written last, under the names that `publish` gives them."""
+        return tuple(hashing.digest() for hashing in self._hashings)
 
     def publish(self) -> tuple[str, ...]:
         """Move the model into place. Returns notes on the data files that an earlier output has left."""
         flush_before_replacing(self._model, self._real)
+        self.digests()  # hashing must be done with the data file before that moves
         created: list[Path] = []
         try:
             if self._data:

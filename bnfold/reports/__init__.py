@@ -4,6 +4,7 @@ from bnfold.reports.bench import BenchReport, Latency, Timing
 from bnfold.reports.fold import Action, BatchEntry, BatchReport, Census, FoldReport, Outcome
 from bnfold.reports.pytorch import ExportReport, Movement, RecalibrationReport, Shape
 from bnfold.reports.quantize import FloatLayer, QuantizeReport
+from bnfold.reports.report import Digest, Report
 from bnfold.reports.verify import Comparison, Fidelity, Shapes, VerifyReport
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "BenchReport",
     "Census",
     "Comparison",
+    "Digest",
     "ExportReport",
     "Fidelity",
     "FloatLayer",
@@ -22,6 +24,7 @@ __all__ = [
     "Outcome",
     "QuantizeReport",
     "RecalibrationReport",
+    "Report",
     "Shape",
     "Shapes",
     "Timing",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bnfold.reports.report import Report
 from bnfold.reports.verify import Shapes
 
 
@@ -31,7 +32,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class BenchReport:
+class BenchReport(Report):
     optimiser_on: Timing
     optimiser_off: Timing
     provider: str

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from bnfold.reports.bench import BenchReport
+from bnfold.reports.report import Report
 from bnfold.reports.verify import Shapes, VerifyReport
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class FoldReport:
+class FoldReport(Report):
     before: Census
     after: Census
     batchnorms: tuple[Outcome, ...]
@@ -77,7 +78,7 @@ class BatchEntry:
 
 
 @dataclass(frozen=True)
-class BatchReport:
+class BatchReport(Report):
     """`skipped` holds the outputs of earlier runs that were found among the models."""
 
     models: tuple[BatchEntry, ...]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bnfold.reports.report import Report
+
 if TYPE_CHECKING:
     import onnx
     from torch import nn
@@ -29,7 +31,7 @@ class Movement:
 
 
 @dataclass(frozen=True)
-class RecalibrationReport:
+class RecalibrationReport(Report):
     layers: tuple[Movement, ...]
     unused: tuple[str, ...]
     samples: int
@@ -41,7 +43,7 @@ class RecalibrationReport:
 
 
 @dataclass(frozen=True)
-class ExportReport:
+class ExportReport(Report):
     """`batchnorms` counts them before any fold. Under torchrun only rank 0 exports, and fills in the rest."""
 
     format: str

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bnfold.errors import CheckFailed, CouldNotVerify
+from bnfold.reports.report import Report
 
 # A "head" is the input of a final activation, such as logits. A "boundary" is the cut tensor of a rewrite.
 Role = Literal["output", "head", "boundary"]
@@ -36,7 +37,7 @@ class Fidelity:
 
 
 @dataclass(frozen=True)
-class VerifyReport:
+class VerifyReport(Report):
     verdict: Literal["equivalent", "different", "could not verify"]
     reason: str | None = None
     worst: Comparison | None = None

@@ -30,7 +30,10 @@ def test_inspect_gives_the_account_of_fold_and_writes_nothing(cli, model, tmp_pa
     assert list(tmp_path.iterdir()) == [model]
     (outcome,) = inspected["batchnorms"]
     assert outcome.items() >= {"name": "bn", "action": "folded", "detail": "into Conv 'conv'", "cause": None}.items()
-    assert inspected | {"output": "out.onnx"} == cli("fold", model, "-o", "out.onnx", "--no-verify", "--json").report
+    assert inspected == cli("fold", model, "-o", "out.onnx", "--no-verify", "--json").report | {
+        "output": None,
+        "written": [],
+    }
     assert inspected["after"]["bytes"] == (tmp_path / "out.onnx").stat().st_size
 
 

@@ -18,7 +18,8 @@ def folder_of(path: Path) -> Path | None:
 
 
 def files_in(folder: Path) -> tuple[Path, ...]:
-    return tuple(path for path in folder.glob("*") if path.suffix in (".json", ".safetensors", ".bin"))
+    paths = sorted(folder.glob("*"))
+    return tuple(path for path in paths if path.suffix in (".json", ".safetensors", ".bin") and path.is_file())
 
 
 def weights_file(path: Path) -> Path:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bnfold.check.user_inputs import ShapesLike, parse_shapes, read_arrays
@@ -16,7 +17,7 @@ from bnfold.pytorch.checkpoints.checkpoint import Checkpoint
 from bnfold.pytorch.signature import Signature, as_input
 from bnfold.reports import Shape
 
-InputsLike = str | os.PathLike[str] | Mapping[str, Any] | Tensor | tuple[Tensor, ...]
+InputsLike = str | os.PathLike[str] | Mapping[str, Any] | Tensor | NDArray[Any] | tuple[Tensor | NDArray[Any], ...]
 TypesLike = str | Iterable[str] | Mapping[str, object]
 
 NO_SHAPE = "the checkpoint does not say what shape its input has: add --input-shape, as in 1,3,224,224"
