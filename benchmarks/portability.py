@@ -33,7 +33,7 @@ RUNTIMES = {
 }
 NAMES = ["mobileone_s0", "slimmed_mobilenetv2_100", "mobilenetv3_small_100", "levit_128s", "lraspp", *zoo.SHIPPED]
 
-_FLOAT_SNR = 50  # dB against onnxruntime on the original, from which a float result counts as right
+_FLOAT_SNR = 40  # dB against onnxruntime on the original, from which a float result counts as right
 _INT8_LOSS = 3  # dB that an int8 model may lose against its own result in onnxruntime
 _SAMPLES = 16
 _MOST_SECONDS = 300

@@ -11,6 +11,7 @@ from bnfold.rewrite.passes.fold.affine import AsConv, FoldAffine
 from bnfold.rewrite.passes.fold.channel_order import FoldChannelOrder
 from bnfold.rewrite.passes.merge.layers import JoinLayers, MergeBranches
 from bnfold.rewrite.passes.reorder_layers import PoolFirst, ResizeLast
+from bnfold.rewrite.passes.sequences import SequenceAlongWidth
 from bnfold.rewrite.passes.tidy import (
     activations,
     branches,
@@ -59,7 +60,7 @@ def stages(options: Options) -> list[list[type[Pass]]]:
         duplicates.EliminateCommonSubexpressions: options.tidy,
     }
     shrinking = folding | dict.fromkeys([RemoveChannels, PoolFirst, ResizeLast, JoinLayers], options.shrink)
-    finishing = shrinking | {SkipConstantFilters: options.shrink}
+    finishing = shrinking | {SkipConstantFilters: options.shrink, SequenceAlongWidth: options.tidy}
     targeting = {Equalize: options.merge and not options.float_only, AsConv: options.as_conv}
     return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, targeting)]
 

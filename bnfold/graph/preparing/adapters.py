@@ -40,7 +40,7 @@ class Adapters:
                 case "Resize" if 11 in self._entered and attribute(node, "mode", "nearest") == "nearest":
                     self._keep_rounding(node)
                 case "Hardmax" | "LogSoftmax" | "Softmax" if 13 in self._entered:
-                    self._keep_last_axis(node)
+                    self._keep_single_axis(node)
 
     def after_conversion(self) -> None:
         self._names = Names(self._model)
@@ -91,13 +91,21 @@ class Adapters:
             shrinking = cast(ir.Node, shrunk.producer())
         self._finish_later(shrinking, {"nearest_mode": "ceil"}, {})
 
-    def _keep_last_axis(self, node: ir.Node) -> None:
-        """Over the last axis these mean the same in every opset, so the converter need not flatten their input."""
+    def _keep_single_axis(self, node: ir.Node) -> None:
+        """Before opset 13 these work on `axis` and all later axes together, and from then on along one axis.
+
+        If at most one of those axes is longer than 1, that is the same, and the converter need not flatten the input.
+        """
         shape, axis = self._analysis.shape(required(node)), attribute(node, "axis", 1)
-        if axis == -1 or (shape and axis == len(shape) - 1):
-            self._finish_later(node, {"axis": axis}, {})
-            node.op_type = "Identity"
-            node.attributes.clear()
+        if axis != -1:
+            if not shape or not -len(shape) <= axis < len(shape):
+                return
+            axis, *others = [each for each in range(axis % len(shape), len(shape)) if shape[each] != 1] or [axis]
+            if others:
+                return
+        self._finish_later(node, {"axis": axis}, {})
+        node.op_type = "Identity"
+        node.attributes.clear()
 
     def _spread_over_channels(self, node: ir.Node) -> None:
         """Before opset 21 the scale and the bias have one number for each group, and from then on for each channel."""

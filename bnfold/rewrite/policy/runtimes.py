@@ -10,7 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bnfold.algebra.affine import Array
+from bnfold.algebra.dims import Dim
 from bnfold.algebra.linear import Linear
+from bnfold.algebra.window import Taps
+from bnfold.graph.cost import NOMINAL_SIZE
 
 # Runtimes work on this many channels at once, and can take twice as long over a width that is no multiple of it.
 CHANNEL_BLOCK = 16
@@ -23,6 +26,14 @@ _STORE_COST = 16  # of writing a number in one layer and reading it in the next
 _NODE_COST = 2**21  # of starting a node
 
 MOST_COPIED_PARTS = 4  # each part of a tensor takes a copy of its own, and more of them take longer than one long copy
+
+# onnxruntime's 2D Conv computes several neighbors of a row at once. An output that is alone in its row, or that reads
+# padding on its left or right, is computed by itself and takes this many times as long.
+_LONE_OUTPUT = 3
+_SHORT_KERNEL = 7  # taps along the width, up to which such outputs cost less than a Pad
+_DEPTHWISE_1D = 8  # how many times as long a depthwise Conv takes in 1D as in 2D
+_FILTERS_PER_THREAD = 64  # its threads divide a row only into sets of this many filters
+_RELAYOUT_COST = 32  # for each number that leaves its blocked channel layout and returns, as around a Pad
 
 
 class Width(NamedTuple):
@@ -68,3 +79,54 @@ def copies_quickly(run: int) -> bool:
 def transposes_quickly(order: Sequence[int]) -> bool:
     """onnxruntime moves one axis, while the others keep their order, several times as fast as it permutes freely."""
     return any((rest := [axis for axis in order if axis != moved]) == sorted(rest) for moved in order)
+
+
+def border_cost(layer: Linear, sizes: Sequence[Dim]) -> float:
+    """How many times as long a layer takes as its multiplications suggest, on an input of these spatial sizes."""
+    if len(sizes) != 2 or not layer.window.is_explicit or _is_one_row(layer, sizes):
+        return 1
+    rows, columns = (_inside(taps, size) for taps, size in zip(layer.window.axes, sizes, strict=True))
+    if len(columns) == 1:
+        return float(_LONE_OUTPUT * rows.mean() * columns.mean())
+    if layer.window.kernel[1] <= _SHORT_KERNEL:
+        return 1
+    return float(rows.mean() * np.where(columns < 1, _LONE_OUTPUT * columns, 1).mean())
+
+
+def _is_one_row(layer: Linear, sizes: Sequence[Dim]) -> bool:
+    """onnxruntime computes a column of outputs as if it were a row, but only without padding, strides and dilation."""
+    is_plain = all(taps == Taps(taps.number) for taps in layer.window.axes)
+    return is_plain and sizes[-1] == layer.window.kernel[-1]
+
+
+def _inside(taps: Taps, size: Dim) -> Array:
+    """For the outputs along an axis, or an even sample of them, the share of its taps that are not in the padding."""
+    length = size if isinstance(size, int) else max(NOMINAL_SIZE, taps.span)
+    count = max(taps.outputs(length), 1)
+    starts = np.linspace(0, count - 1, min(count, 4096)).round() * taps.stride - taps.before
+    first, end = (np.ceil((edge - starts) / taps.dilation).clip(0, taps.number) for edge in (0, length))
+    return np.asarray((end - first) / taps.number)
+
+
+def keeps_speed_with_padding(apart: Linear, padded_sizes: Sequence[Dim], whole: Linear, sizes: Sequence[Dim]) -> bool:
+    """Whether a Conv that pads by itself is as fast as a Pad and a Conv apart."""
+    pad = _RELAYOUT_COST * apart.inputs * math.prod(taps.stride for taps in apart.window.axes) / apart.cost
+    return border_cost(whole, sizes) <= border_cost(apart, padded_sizes) + pad
+
+
+def gain_along_width(layer: Linear, sizes: Sequence[Dim], as_row: Linear) -> float:
+    """What a Conv over a sequence, in 1D or on a width of 1, saves for each output by running on a height of 1."""
+    is_depthwise = layer.groups == layer.inputs == layer.outputs and layer.groups % _GROUP_BLOCK == 0
+    before, after = border_cost(layer, sizes), border_cost(as_row, (1, sizes[0]))
+    if len(sizes) == 2 and _is_one_row(layer, sizes):
+        return 0
+    if not is_depthwise and layer.groups == 1 and layer.outputs <= _FILTERS_PER_THREAD:
+        return -layer.cost  # it would be left with one thread
+    if len(sizes) == 1 and is_depthwise:
+        before = _DEPTHWISE_1D
+    return (before - after) * layer.cost
+
+
+def relayout_cost(numbers: int) -> int:
+    """Of a new node that gives a tensor another shape on its way to or from a Conv."""
+    return _NODE_COST + _RELAYOUT_COST * numbers // 2

@@ -70,3 +70,13 @@ def test_a_failed_conversion_is_explained():
     model = build(lambda g: g.BatchNormalization(g.image(), *[g.positive(6, 6, 6)] * 4, spatial=0), opset=7)
     with pytest.raises(bnfold.BadInput, match=r"cannot convert the model from opset 7 to 14: .*spatial"):
         bnfold.fold(model, opset=14)
+
+
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax", "Hardmax"])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((6, 1, 1), 1), ((1, "width", 1), 1), ((6, 1, 5), -2), ((6, 1, 1), 2)], ids=str
+)
+def test_a_softmax_over_one_long_axis_is_not_flattened(op_type, shape, axis):
+    model = build(lambda g: getattr(g, op_type)(g.input("batch", *shape), axis=axis), opset=11, ir_version=6)
+    report = bnfold.fold(model, opset=14, verify=False)
+    assert left(report) == op_type and error(model, report.model) < 2e-5

@@ -14,13 +14,16 @@ import onnx_ir as ir
 from bnfold.algebra.affine import along
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.combine import total
+from bnfold.algebra.linear import Linear
 from bnfold.graph.nodes import BATCHNORM, attribute, op, required
 from bnfold.graph.operators import Tag, has, tagged
+from bnfold.graph.ops.layers import spatial_sizes
 from bnfold.graph.view import Parameters
 from bnfold.rewrite.edit import Edit, New
 from bnfold.rewrite.passes.base import Pass
 from bnfold.rewrite.passes.merge.branches import Branch, Group, as_layer, branches_of, follow, groups_of, is_root
 from bnfold.rewrite.policy.file_size import check_copy, would_grow
+from bnfold.rewrite.policy.runtimes import border_cost
 
 
 class MergeBranches(Pass):
@@ -108,10 +111,17 @@ class JoinLayers(Pass):
             would_grow(self.analysis, n) for n in (first, node)
         ):
             raise Blocked("would be larger when joined with the layer before it", Cause.NO_GAIN)
+        if self._time(layer, first) > self._time(parts[0], first) + self._time(parts[1], node):
+            raise Blocked("would be slower when joined with the layer before it", Cause.NO_GAIN)
         host = node if parts[0].window.is_explicit else first  # only that node has the attributes for its window
         self.model.check_parameters(host, layer := self.model.held(layer))
         joined = New.copy(host, chain.source, layer)
         return Edit(replacements={chain.end: joined}, counts={"layers_joined": 1}, destinations=[host])
+
+    def _time(self, layer: Linear, place: ir.Node) -> float:
+        """For each output position, if the layer read the input of this node."""
+        sizes = spatial_sizes(self.analysis.shape(required(place)), len(layer.window.axes))
+        return layer.cost * border_cost(layer, sizes)
 
 
 def _summed(layers: list[New], others: list[Branch]) -> New | ir.Value:

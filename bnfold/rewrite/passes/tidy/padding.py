@@ -1,4 +1,4 @@
-"""A Pad of zeros goes into the Convs and average pools that are its only readers."""
+"""A Pad of zeros goes into the Convs and average pools that are its only readers, unless that would slow them down."""
 
 from dataclasses import replace
 
@@ -7,10 +7,11 @@ import onnx_ir as ir
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.window import Window
 from bnfold.graph.nodes import op, required
-from bnfold.graph.ops.layers import read_pool
+from bnfold.graph.ops.layers import read_pool, spatial_sizes
 from bnfold.graph.ops.settings import padding_of
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.base import Tidying
+from bnfold.rewrite.policy.runtimes import keeps_speed_with_padding
 
 
 class AbsorbPadding(Tidying):
@@ -28,12 +29,24 @@ class AbsorbPadding(Tidying):
         for reader, _ in uses:
             window = self._window(reader).padded(before[2:], after[2:])
             if op(reader) == "Conv":
+                if not self._keeps_speed(node, reader, window):
+                    return self._kept_apart(node)
                 edit.parameters[reader] = replace(self.model.layer(reader), window=window)
             elif any(max(taps.before, taps.after) >= taps.number for taps in window.axes):
                 raise Blocked("is wider than a pool's window")
             else:
                 edit.attributes[reader] = {"auto_pad": None, "pads": window.pads, "count_include_pad": 1}
         return edit
+
+    def _keeps_speed(self, pad: ir.Node, conv: ir.Node, window: Window) -> bool:
+        layer = self.model.layer(conv)
+        sizes, padded_sizes = (spatial_sizes(self.analysis.shape(required(x)), len(window.axes)) for x in (pad, conv))
+        return keeps_speed_with_padding(layer, padded_sizes, replace(layer, window=window), sizes)
+
+    def _kept_apart(self, pad: ir.Node) -> Edit | None:
+        """onnxruntime absorbs a Pad itself as it loads a model, unless the fill is an input with an empty name."""
+        is_marked = len(pad.inputs) > 2 and pad.inputs[2] is None
+        return None if is_marked or "pads" in pad.attributes else Edit(inputs={(pad, 2): None})
 
     def _window(self, node: ir.Node) -> Window:
         self.model.check_editable(node)
