@@ -15,7 +15,7 @@ from bnfold.errors import BadInput, CouldNotVerify, root_cause
 from bnfold.graph.analysis import Analysis
 
 Dims = tuple[int | str, ...]  # a string stands for a dynamic dimension
-ShapesLike = str | Iterable[str] | Mapping[str, Sequence[int]] | Sequence[int]
+ShapesLike = str | Iterable[str] | Mapping[str, Sequence[int | str]] | Sequence[int | str]
 ArraysLike = str | os.PathLike[str] | Mapping[str, Array] | Array | tuple[Array, ...] | None
 
 _MOST_BATCHES = 8
@@ -77,7 +77,7 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     return arrays
 
 
-def by_name(items: list[tuple[str | None, Any]], inputs: dict[str, Input], flag: str) -> list[tuple[str, Any]]:
+def by_name(items: list[tuple[str | None, Any]], inputs: Mapping[str, object], flag: str) -> list[tuple[str, Any]]:
     """Items without a name go to the inputs in order, if there is one for each."""
     known = ", ".join(f"'{name}'" for name in inputs) or "none"
     if any(name is None for name, _ in items) and len(items) != len(inputs):

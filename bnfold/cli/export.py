@@ -43,7 +43,7 @@ from bnfold.reports import ExportReport
 @click.option("--batch-size", type=int, metavar="N", help="Rows of DATA to run at once.  [default: 32]")
 @click.option("--device", metavar="DEVICE", help="Where to recalibrate, as in cuda.  [default: cpu]")
 @click.option("--fold", is_flag=True, help="Fold too, and write only the folded model. The options below need this.")
-@rewrite_options(but="opset")
+@rewrite_options(but=("opset", "set_shape"))
 @reporting(exported)
 def export(checkpoint: Path, output: Path | None, **options: Any) -> ExportReport:
     """Write CHECKPOINT as ONNX, in eval mode with its BatchNorms intact, checked against PyTorch.

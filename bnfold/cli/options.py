@@ -61,9 +61,9 @@ input_options = _stacked(
 )
 
 
-def rewrite_options(but: str = "") -> Decorator:
+def rewrite_options(but: tuple[str, ...] = ()) -> Decorator:
     """A flag for each field of `Options`."""
-    return _stacked(*(_rewrite_option(name) for name in OPTIONS if name != but))
+    return _stacked(*(rewrite_option(name) for name in OPTIONS if name not in but))
 
 
 class _SkipOption(click.Option):
@@ -74,7 +74,7 @@ class _SkipOption(click.Option):
         return f"{self.opts[0]} {self.metavar}", f"{self.help} The passes:\n\n\b\n{names}"  # click keeps these lines
 
 
-def _rewrite_option(name: str) -> Decorator:
+def rewrite_option(name: str) -> Decorator:
     default, settings = OPTIONS[name].default, OPTIONS[name].metadata
     if default is True:
         return off_switch(name, settings["help"])

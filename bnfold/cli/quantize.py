@@ -1,7 +1,5 @@
 """The `quantize` command."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +9,7 @@ import bnfold
 from bnfold.cli import options
 from bnfold.cli.render.quantize import at_a_glance
 from bnfold.cli.reporting import reporting
-
-if TYPE_CHECKING:
-    from bnfold.reports import QuantizeReport
+from bnfold.reports import QuantizeReport
 
 
 @click.command()
@@ -29,6 +25,7 @@ if TYPE_CHECKING:
     "--image-order", type=click.Choice(["rgb", "bgr"], case_sensitive=False), help="The model's.  [default: rgb]"
 )
 @options.input_shape_option
+@options.rewrite_option("set_shape")
 @click.option(
     "--min-snr", type=float, default=15, show_default=True, metavar="DB", help="The least SNR of each output."
 )

@@ -80,12 +80,9 @@ class _Attempt:
     """The steps that a document goes through, each of which edits its model in place."""
 
     def __init__(self, document: Document, options: Options) -> None:
-        self.document, self.options, self.notes = document, options, []
+        self.document, self.options, self.notes = document, options, list[str]()
         self._nodes_before = _count_nodes(document.model)
-        if unlisted := unlist_weights(document.model):
-            self.notes.append(
-                f"took {unlisted} weights off the list of inputs, so that runtimes treat them as constant"
-            )
+        self.notes += unlist_weights(document.model)
         self.analysis = Analysis(document.model)
 
     def prepare(self) -> None:

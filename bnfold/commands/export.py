@@ -128,7 +128,7 @@ def _convert(
 
 def _check_fold_options(options: Mapping[str, object], fold: bool) -> None:
     for name, value in options.items():
-        if name not in OPTIONS:
+        if name not in OPTIONS or name == "set_shape":  # the export itself chooses the shapes
             raise BadInput(f"export has no option '{name}'")
         is_given = value is not OPTIONS[name].default and not (isinstance(value, tuple | list) and not value)
         if is_given and not fold:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ from bnfold.commands.timing.race import check_min_speedup, require_speedup
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import ModelLike, reopen
-from bnfold.files.provenance import recording
+from bnfold.files.provenance import Provenance, recording
+from bnfold.commands.shapes import reshaped
 from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
 from bnfold.reports import BatchReport, FoldReport
@@ -56,15 +57,17 @@ def fold(
     check_min_speedup(min_speedup)
     checking = Checking(tolerance, input_shapes, inputs, seed, runtime := Runtime(tuple(custom_ops)))
 
-    def fold_one(given: Preprocessed, target: Path | None) -> FoldReport:
-        source = given.document.file
-        refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
-        with drafting(target) if target else nullcontext() as draft:
+    def fold_one(model: ModelLike, target: Path | None) -> FoldReport:
+        with recording() as provenance, ExitStack() as stack:
             try:
-                report, file = rewrite(given.document, options, draft, checking if verify else None)
+                original = _Original(provenance, model, options, checking if verify else None)
+                source = original.document.file
+                refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
+                draft = stack.enter_context(drafting(target)) if target else None
+                report, file = rewrite(original.document, options, draft, checking if verify else None)
             except CouldNotVerify as failure:
                 raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
-            report = given.discounted(report)
+            report = provenance.stamp(original.discounted(report))
             if bench or min_speedup is not None:
                 one_thread = ProviderRuntime(runtime.custom_ops, threads=1)
                 timed = measure(reopen(source), file, one_thread, input_shapes, inputs, seed, min_speedup=min_speedup)
@@ -74,7 +77,7 @@ def fold(
                 return report
             return replace(report, output=target, notes=report.notes + draft.publish(), written=draft.digests())
 
-    return for_each(model, output, partial(_open_for, fold_one, options))
+    return for_each(model, output, fold_one)
 
 
 @overload
@@ -86,20 +89,29 @@ def inspect(model: Iterable[PathLike], **options: Any) -> BatchReport: ...
 def inspect(model: Models, *, options: Options) -> FoldReport | BatchReport:
     """Say what `fold` would do, without running or writing anything."""
 
-    def inspect_one(given: Preprocessed, _target: Path | None) -> FoldReport:
-        return given.discounted(dry_run(given.document, options))
+    def inspect_one(model: ModelLike, _target: Path | None) -> FoldReport:
+        with recording() as provenance:
+            original = _Original(provenance, model, options)
+            return provenance.stamp(original.discounted(dry_run(original.document, options)))
 
-    return for_each(model, None, partial(_open_for, inspect_one, options))
+    return for_each(model, None, inspect_one)
 
 
-def _open_for(
-    job: Callable[[Preprocessed, Path | None], FoldReport], options: Options, model: ModelLike, target: Path | None
-) -> FoldReport:
-    """Run `job` on a model, and name in its report the files that were read."""
-    _log.info("reading the model")
-    with recording() as provenance:
+class _Original:
+    """The model that a result must equal: the user's, with the input shapes and the preprocessing that they ask for."""
+
+    def __init__(
+        self, provenance: Provenance, model: ModelLike, options: Options, checking: Checking | None = None
+    ) -> None:
+        _log.info("reading the model")
         document = runnable(provenance.load(model))
         if document.extras.training_info:
             name = document.file.name
             raise BadInput(f"{name} has training graphs, which a fold would break; export it for inference")
-        return provenance.stamp(job(preprocessed(document, options), target))
+        self._reshaped = reshaped(document, options.set_shape, checking)
+        self._preprocessed = preprocessed(self._reshaped.document, options)
+        self.document = self._preprocessed.document
+
+    def discounted(self, report: FoldReport) -> FoldReport:
+        """The report, with a `before` that describes the user's file."""
+        return self._reshaped.discounted(self._preprocessed.discounted(report))

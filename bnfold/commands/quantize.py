@@ -19,6 +19,8 @@ from bnfold.commands.timing.providers import ProviderRuntime
 from bnfold.commands.timing.race import Contestant, check_min_speedup, race, require_speedup
 from bnfold.data.images import PixelScale
 from bnfold.data.user_code import hosting
+from bnfold.commands.shapes import reshaped
+from bnfold.files.provenance import Provenance
 from bnfold.errors import BadInput, CheckFailed, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import Document, ModelFile, ModelLike, load, reopen
@@ -52,6 +54,7 @@ def quantize(
     image_std: PerChannel = None,
     image_order: str | None = None,
     input_shapes: ShapesLike = (),
+    set_shape: ShapesLike = (),
     min_snr: float = 15,
     keep: str | Iterable[str] = (),
     min_speedup: float | None = None,
@@ -66,8 +69,11 @@ def quantize(
     pixels = _pixel_scale(image_mean, image_std, image_order)
     target, runtime = None if output is None else Path(output), Runtime(tuple(custom_ops))
     _log.info("reading the model")
-    original = (document := runnable(load(model))).file
-    refuse_to_overwrite(target, model, data, *original.data_files, *runtime.custom_ops)
+    provenance = Provenance()
+    document = runnable(provenance.load(model))
+    refuse_to_overwrite(target, model, data, *document.file.data_files, *runtime.custom_ops)
+    size, shaped = document.file.size, reshaped(document, set_shape, Checking(None, (), None, 0, runtime))
+    document, original, shape_notes = shaped.document, shaped.document.file, shaped.notes
     analysis = Analysis(document.model)
     stream = Samples(data, _inputs(document, analysis, input_shapes), samples, pixels)
 
@@ -75,7 +81,7 @@ def quantize(
         split = Split(stream)
         kept = KeptNodes(keep)
         fold, folded = _folded(kept.named(document), analysis.opset, split.first, runtime)
-        del document, analysis
+        del document, shaped, analysis
         subject = Subject(reopen(folded), kept.matches, replace(runtime, optimize=True))
         result = Search(subject, split).best(min_snr)
         report = QuantizeReport(
@@ -86,10 +92,11 @@ def quantize(
             input_shapes={name: array.shape for name, array in split.held_out[0].items()},
             int8_layers=result.int8_layers,
             float_layers=result.float_layers,
-            bytes_before=original.size,
+            bytes_before=size,
             bytes_after=result.file.size,
             fold=fold,
-            notes=(*stream.notes, *kept.notes, *fold.notes),
+            read=provenance.digests(),
+            notes=(*shape_notes, *stream.notes, *kept.notes, *fold.notes),
         )
         if result.snr < min_snr:
             raise CheckFailed(f"no int8 model reaches --min-snr {min_snr:g}: the best has {result.snr:.1f} dB", report)
@@ -98,7 +105,7 @@ def quantize(
             return replace(report, model=result.file.proto())
         written = reopen(result.file)
         draft.write(written.model, written.extras)
-        return replace(report, output=target, notes=report.notes + draft.publish())
+        return replace(report, output=target, notes=report.notes + draft.publish(), written=draft.digests())
 
 
 def _pixel_scale(mean: PerChannel, std: PerChannel, order: str | None) -> PixelScale | None:

@@ -47,7 +47,7 @@ def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path |
     for name, tensor in large.items():  # let onnx-ir serialize these tensors without their data
         header = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy())
         weights[name].const_value = ir.serde.TensorProtoTensor(header)
-    proto = _to_proto(model, extras)
+    proto = to_proto(model, extras)
     for name, tensor in large.items():
         weights[name].const_value = tensor
     if data_file:
@@ -87,7 +87,7 @@ def _field(number: int, content: list[Piece]) -> list[Piece]:
     return [wire.header(number, length(content)), *content]
 
 
-def _to_proto(model: ir.Model, extras: onnx.ModelProto | None) -> onnx.ModelProto:
+def to_proto(model: ir.Model, extras: onnx.ModelProto | None) -> onnx.ModelProto:
     try:
         proto = ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:

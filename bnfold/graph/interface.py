@@ -30,14 +30,15 @@ def overridable(model: ir.Model) -> list[ir.Value]:
     return [] if len(listed) > _NEARLY_ALL * max(weights, 1) else listed
 
 
-def unlist_weights(model: ir.Model) -> int:
-    """Take weights off the list of inputs, unless callers are meant to set them. Returns how many the file loses."""
+def unlist_weights(model: ir.Model) -> list[str]:
+    """Take weights off the list of inputs, unless callers are meant to set them. Returns notes for the user."""
     inputs = model.graph.inputs
     fed = [value for value in inputs if not value.is_initializer()]
     if overridable(model) or not (listed := len(inputs) - len(fed)):
-        return 0
+        return []
     inputs[:] = fed
-    return listed if hides_weights(model) else 0
+    note = f"took {listed} weights off the list of inputs, so that runtimes treat them as constant"
+    return [note] if hides_weights(model) else []
 
 
 def relist_weights(model: ir.Model) -> None:

@@ -22,6 +22,7 @@ class Tag(IntEnum):
     RECURRENT = auto()
     POOL = auto()  # the average or the maximum of a window
     REDUCTION = auto()  # over the axes that it names, in proportion to its input
+    REDUCES = auto()  # over the axes that it names, in any other way
     RESIZE = auto()
     QUANTIZATION = auto()
     RANDOM = auto()  # its results differ from run to run
@@ -40,6 +41,7 @@ class Tag(IntEnum):
     VARIADIC = auto()  # takes any number of inputs, and is a no-op on one
     MONOTONIC = auto()  # in each operand, between the turning points that dead-channel removal tries
     CHANNELS_FIRST = auto()  # its input has the channels on axis 1
+    BATCH_FIRST = auto()  # it works by itself on each index of its first input's axis 0
     ON_SHAPES = auto()  # it is followed on shapes with dynamic dimensions
     KEEPS_GRID = auto()  # it only picks among its inputs' numbers, and runtimes do that on int8 as it is
     # How it treats rounding errors
@@ -51,26 +53,41 @@ class Tag(IntEnum):
 
 _TABLE = """
 Abs                     elementwise monotonic
+Acos                    elementwise
+Acosh                   elementwise
 Add                     elementwise arithmetic sum commutative monotonic on_shapes rounds
 And                     elementwise commutative
-ArgMax                  discontinuous
-ArgMin                  discontinuous
-AveragePool             pool accumulates
+ArgMax                  discontinuous reduces
+ArgMin                  discontinuous reduces
+Asin                    elementwise
+Asinh                   elementwise
+Atan                    elementwise
+Atanh                   elementwise
+AveragePool             pool accumulates batch_first
 BatchNormalization      channels_first accumulates
 Bernoulli               random
+BitShift                elementwise
+BitwiseAnd              elementwise
+BitwiseNot              elementwise
+BitwiseOr               elementwise
+BitwiseXor              elementwise
 Cast                    elementwise cast layout copies
 CastLike                cast layout
 Ceil                    elementwise discontinuous
 Celu                    elementwise monotonic
 Clip                    elementwise gate monotonic compresses
+Col2Im                  batch_first
 Compress                gathers selects
 Concat                  variadic keeps_grid
 ConcatFromSequence      unpacks
 ConstantOfShape         repeats
-Conv                    layer channels_first accumulates
-ConvTranspose           layer channels_first accumulates
+Conv                    layer channels_first accumulates batch_first
+ConvInteger             batch_first
+ConvTranspose           layer channels_first accumulates batch_first
 Cos                     elementwise rounds
+Cosh                    elementwise
 CumSum                  accumulates
+DepthToSpace            batch_first
 DequantizeLinear        quantization
 Div                     elementwise arithmetic scale monotonic on_shapes rounds
 DynamicQuantizeLinear   quantization discontinuous
@@ -88,31 +105,36 @@ GatherElements          gathers
 GatherND                gathers
 Gelu                    elementwise monotonic
 Gemm                    layer accumulates
-GlobalAveragePool       pool accumulates
-GlobalMaxPool           pool
+GlobalAveragePool       pool accumulates batch_first
+GlobalLpPool            batch_first
+GlobalMaxPool           pool batch_first
 Greater                 elementwise comparison discontinuous
 GreaterOrEqual          elementwise comparison discontinuous
-GroupNormalization      accumulates
+GroupNormalization      accumulates batch_first
 GRU                     recurrent accumulates
 Hardmax                 discontinuous
 HardSigmoid             elementwise gate monotonic compresses
 HardSwish               elementwise monotonic
 Identity                elementwise layout copies
-InstanceNormalization   channels_first accumulates
+InstanceNormalization   channels_first accumulates batch_first
+IsInf                   elementwise
+IsNaN                   elementwise
 LayerNormalization      accumulates
 LeakyRelu               elementwise rectifier monotonic
 Less                    elementwise comparison discontinuous
 LessOrEqual             elementwise comparison discontinuous
 Log                     elementwise rounds compresses
 LogSoftmax              compresses
+LpPool                  batch_first
+LRN                     batch_first
 LSTM                    recurrent accumulates
 MatMul                  layer accumulates
 Max                     elementwise variadic monotonic on_shapes
-MaxPool                 pool keeps_grid
+MaxPool                 pool keeps_grid batch_first
 Mean                    elementwise variadic monotonic
 Min                     elementwise variadic monotonic on_shapes
 Mish                    elementwise monotonic
-Mod                     on_shapes
+Mod                     on_shapes elementwise
 Mul                     elementwise arithmetic scale commutative monotonic on_shapes rounds
 Multinomial             random
 Neg                     elementwise
@@ -126,6 +148,7 @@ Or                      elementwise commutative
 Pad                     repeats
 Pow                     elementwise monotonic rounds
 PRelu                   elementwise rectifier monotonic
+QLinearConv             batch_first
 QuantizeLinear          quantization discontinuous
 RandomNormal            random
 RandomNormalLike        random
@@ -133,11 +156,16 @@ RandomUniform           random
 RandomUniformLike       random
 Range                   repeats
 Reciprocal              elementwise
+ReduceL1                reduces
+ReduceL2                reduces
+ReduceLogSum            reduces
+ReduceLogSumExp         reduces
 ReduceMax               reduction
 ReduceMean              reduction accumulates
 ReduceMin               reduction
-ReduceProd              on_shapes
+ReduceProd              on_shapes reduces
 ReduceSum               reduction accumulates
+ReduceSumSquare         reduces
 Relu                    elementwise rectifier monotonic
 Reshape                 reshape layout copies keeps_grid
 Resize                  resize repeats accumulates keeps_grid
@@ -149,20 +177,25 @@ SequenceConstruct       packs
 SequenceEmpty           packs
 SequenceInsert          packs
 SequenceLength          unpacks
+Shrink                  elementwise
 Sigmoid                 elementwise gate monotonic rounds compresses
 Sign                    elementwise discontinuous
 Sin                     elementwise rounds
+Sinh                    elementwise
 Slice                   copies selects keeps_grid
 Softmax                 rounds compresses
 Softplus                elementwise monotonic rounds
 Softsign                elementwise monotonic
+SpaceToDepth            batch_first
 Split                   copies keeps_grid
 SplitToSequence         packs
 Sqrt                    elementwise rounds compresses
 Squeeze                 reshape layout copies keeps_grid
+STFT                    batch_first
 Sub                     elementwise arithmetic sum monotonic on_shapes rounds
 Sum                     elementwise sum variadic monotonic rounds
 Swish                   elementwise monotonic
+Tan                     elementwise
 Tanh                    elementwise gate monotonic rounds compresses
 ThresholdedRelu         elementwise
 Tile                    copies repeats
@@ -172,6 +205,7 @@ Unique                  selects
 Unsqueeze               reshape layout copies keeps_grid
 Upsample                resize
 Where                   elementwise
+Xor                     elementwise
 ZipMap                  packs
 """
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from bnfold.reports.bench import Timing
 from bnfold.reports.fold import FoldReport
+from bnfold.reports.report import Report
 from bnfold.reports.verify import Fidelity, Shapes
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class FloatLayer:
 
 
 @dataclass(frozen=True)
-class QuantizeReport:
+class QuantizeReport(Report):
     """`outputs` is measured on the held-out samples, and `timing` on the first of them, with one thread."""
 
     outputs: tuple[Fidelity, ...]

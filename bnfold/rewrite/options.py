@@ -36,9 +36,12 @@ class Options:
     input_std: PerChannel = option(None, "Make the model then divide each input channel by this.", metavar="S,S,S")
     reverse_channels: bool = option(False, "Make the model take BGR for RGB, or RGB for BGR.")
     opset: int | None = option(None, "First convert the model to this later opset.", metavar="N", type=int)
+    set_shape: Any = option(
+        (), "The result's input shape, as 1,3,48,320 or batch,3,224,224. Repeatable.", metavar="[NAME:]SHAPE"
+    )
 
     def __post_init__(self) -> None:
-        for name in (name for name, declared in OPTIONS.items() if declared.default == ()):
+        for name in ("keep", "skip"):
             given = getattr(self, name)
             object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
         if self.adjacent_only:

@@ -8,12 +8,14 @@ import onnx_ir as ir
 from bnfold.algebra.dims import fixed
 from bnfold.graph.nodes import op
 from bnfold.graph.operators import Tag, has
+from bnfold.graph.ops.low_precision import stored_sources
 from bnfold.graph.storage import every_graph, stored_tensors
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.base import AnyType, Tidying
 
 _NODE_BYTES = 64  # about what a node takes in a file
 _MOST_REPEATED_BYTES = 1024  # enough for a bias of zeros
+_LARGEST_TABLE_BYTES = 2**22
 
 
 class FoldConstants(Tidying):
@@ -30,10 +32,19 @@ class FoldConstants(Tidying):
     def plan(self, node: ir.Node) -> Edit | None:
         if not (results := self._results.get(node)):
             return None
-        if not (self.options.expand_weights or all(map(self._fits, results))):
+        if not all(self._may_grow(value) or self._fits(value) for value in results):
             return None
         readers = [reader for value in results for reader in value.consumers()]
         return Edit(replacements={value: self._tensor(value) for value in results}, destinations=readers)
+
+    def _may_grow(self, value: ir.Value) -> bool:
+        """A user who sets a shape wants what follows from it stored, such as anchors, masks and positions."""
+        if self.options.expand_weights or not self.options.set_shape:
+            return self.options.expand_weights
+        sources = filter(self._is_large, stored_sources(self.analysis, value, lambda _: True))
+        width = self.analysis.info(value).dtype.itemsize
+        is_widened = any(self.analysis.info(source).dtype.itemsize < width for source in sources)
+        return self._bytes(value) <= _LARGEST_TABLE_BYTES and not is_widened
 
     def _tensor(self, value: ir.Value) -> ir.TensorProtocol:
         read, (dtype, shape) = self.analysis.recipe(value), self.analysis.info(value)
@@ -69,7 +80,7 @@ class FoldConstants(Tidying):
         results: dict[ir.Node, list[ir.Value]] = {}
         for node, allowed in reversed(self._allowances.items()):
             needed = [value for value in node.outputs if self._outlasts(value, results)]
-            if self.options.expand_weights or sum(map(self._bytes, needed)) <= allowed:
+            if all(map(self._may_grow, needed)) or sum(map(self._bytes, needed)) <= allowed:
                 results[node] = needed
         return results
 

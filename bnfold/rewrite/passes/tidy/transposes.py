@@ -51,6 +51,8 @@ class CancelAcross(Tidying):
                 is_no_op = perm == sorted(perm)
                 replacements[value] = twin if is_no_op else New("Transpose", [twin], {"perm": perm})
                 saved += (value is not member.outputs[0]) - (not is_no_op)
+        if not replacements:  # nothing reads the region
+            return None
         # A new node must not read what is being replaced, and it goes before the first place that needs it.
         entering = {value for value in twins if value.producer() not in region}
         if saved <= 0 or any(value in replacements or twins[value] in replacements for value in entering):

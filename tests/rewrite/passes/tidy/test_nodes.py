@@ -200,3 +200,11 @@ def test_random_graphs_with_omitted_outputs_and_shadowed_names_are_exact_on_any_
     result = bnfold.fold(model := Awkward(seed).model(), verify=False).model
     assert error(model, result) < 2e-5
     assert_agrees_at_extremes(model, result)
+
+
+def test_rewriting_ends_though_a_dead_node_after_a_transpose_stays():
+    def recipe(g):
+        g.Relu(last(g, x := g.image()))
+        return g.Tanh(x)
+
+    assert left(folded(recipe, skip="dead-nodes")) == "Relu Tanh Transpose"
