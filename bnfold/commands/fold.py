@@ -1,10 +1,9 @@
 """`bnfold fold` and `bnfold inspect`: rewrite, verify, and only then deliver."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -14,14 +13,14 @@ from bnfold.check.user_inputs import ArraysLike, ShapesLike
 from bnfold.commands.attempts import dry_run, rewrite
 from bnfold.commands.batch import Models, Output, PathLike, for_each
 from bnfold.commands.bench import measure
-from bnfold.commands.preprocessing import Preprocessed, preprocessed
+from bnfold.commands.preprocessing import preprocessed
+from bnfold.commands.shapes import reshaped
 from bnfold.commands.timing.providers import ProviderRuntime
 from bnfold.commands.timing.race import check_min_speedup, require_speedup
 from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import ModelLike, reopen
 from bnfold.files.provenance import Provenance, recording
-from bnfold.commands.shapes import reshaped
 from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
 from bnfold.reports import BatchReport, FoldReport

@@ -15,15 +15,15 @@ from bnfold.check.user_inputs import Input, ShapesLike, bind, by_name, describe,
 from bnfold.commands.attempts import rewrite
 from bnfold.commands.batch import PathLike
 from bnfold.commands.preprocessing import per_channel
+from bnfold.commands.shapes import reshaped
 from bnfold.commands.timing.providers import ProviderRuntime
 from bnfold.commands.timing.race import Contestant, check_min_speedup, race, require_speedup
 from bnfold.data.images import PixelScale
 from bnfold.data.user_code import hosting
-from bnfold.commands.shapes import reshaped
-from bnfold.files.provenance import Provenance
 from bnfold.errors import BadInput, CheckFailed, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
-from bnfold.files.load import Document, ModelFile, ModelLike, load, reopen
+from bnfold.files.load import Document, ModelFile, ModelLike, reopen
+from bnfold.files.provenance import Provenance
 from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
 from bnfold.graph.analysis import Analysis
