@@ -1,5 +1,6 @@
 """The tensors that a paused forward pass holds, and moving them from memory to disk."""
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Container
 from tempfile import NamedTemporaryFile
@@ -46,6 +47,13 @@ class Activations:
                 self._on_disk.add(mapped := _mapped_copy(storage))
                 for tensor in tensors:
                     tensor.set_(mapped, tensor.storage_offset(), tensor.shape, tensor.stride())
+        _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that spilled tensors leave between small objects, and they would add up to all the data."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _dense(nested: object) -> list[Tensor]:

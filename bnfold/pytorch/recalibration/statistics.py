@@ -25,10 +25,10 @@ class Moments:
     def of(cls, values: Tensor) -> "Moments":
         """Over samples and positions, with the channels on axis 1. As exact as torch.var_mean, and faster."""
         axes = [0, *range(2, values.ndim)]
-        centre = values.mean(axes, keepdim=True, dtype=torch.float32)
-        centred = values - centre
-        rest, square = (part.cpu().double() for part in (centred.mean(axes), centred.square_().mean(axes)))
-        return cls(values.numel() // len(rest), centre.flatten().cpu() + rest, (square - rest**2).clamp(min=0))
+        center = values.mean(axes, keepdim=True, dtype=torch.float32)
+        centered = values - center
+        rest, square = (part.cpu().double() for part in (centered.mean(axes), centered.square_().mean(axes)))
+        return cls(values.numel() // len(rest), center.flatten().cpu() + rest, (square - rest**2).clamp(min=0))
 
     @property
     def is_finite(self) -> bool:

@@ -70,10 +70,10 @@ def test_the_layout_changes_only_at_both_ends(between, rank, opset):
     assert sum(operators(model)[name] for name in ("Unsqueeze", "Squeeze", "Transpose", "Reshape")) == 2
 
 
-@pytest.mark.parametrize("rank", [3, 4])
-def test_other_readers_get_the_old_layout(rank):
+@pytest.mark.parametrize(("rank", "length"), [(3, "time"), (4, 2048)])
+def test_other_readers_get_the_old_layout(rank, length):
     def recipe(g):
-        x = g.Relu(depthwise(g, sequence(g, rank, "time"), rank, 101))
+        x = g.Relu(depthwise(g, sequence(g, rank, length), rank, 101))
         y = depthwise(g, g.Add(x, g.Softmax(x, axis=2)), rank, 101)
         return [x, depthwise(g, g.Relu(y), rank, 101)]
 
