@@ -1,6 +1,7 @@
 """What runtimes do quickly. The passes know what is exact, and ask here whether it pays.
 
-Costs are in multiplications of a convolution. The limits were measured on x86 CPUs, in onnxruntime and OpenVINO.
+Costs are in multiplications of a convolution. `python -m benchmarks.costs` measures each fact. The figures in the
+comments are from onnxruntime 1.32, on one thread of an AMD EPYC with AVX2.
 """
 
 import math
@@ -15,25 +16,28 @@ from bnfold.algebra.linear import Linear
 from bnfold.algebra.window import Taps
 from bnfold.graph.cost import NOMINAL_SIZE
 
-# Runtimes work on this many channels at once, and can take twice as long over a width that is no multiple of it.
+# Runtimes work on blocks of channels, of 16 with AVX-512. A bottleneck of 50 channels takes 1.4x as long as one of 64,
+# and groups of 12 channels 1.1x as long as groups of 16.
 CHANNEL_BLOCK = 16
 _GROUP_BLOCK = 8
 
-# What an operator costs for each number on its larger side.
+# What an operator costs for each number on its larger side. Measured, here and in OpenVINO: Resize 6 to 42,
+# pools 4 to 7, ReduceMean 7 to 12, Add 8, and one more tensor between two layers 7 to 8.
 RESAMPLING_COST = {"Resize": 16, "Upsample": 16, "AveragePool": 8, "GlobalAveragePool": 4, "ReduceMean": 4}
 ADD_COST = 8
-_STORE_COST = 16  # of writing a number in one layer and reading it in the next
-_NODE_COST = 2**21  # of starting a node
+_STORE_COST = 16
+# What a new node must save. Starting one measures 33,000 to 52,000, and the rest is a margin for the other estimates.
+_NODE_COST = 2**21
 
-MOST_COPIED_PARTS = 4  # each part of a tensor takes a copy of its own, and more of them take longer than one long copy
+MOST_COPIED_PARTS = 4  # each takes a node of its own. A Transpose for each of 4 parts is as fast as one for all
 
 # onnxruntime's 2D Conv computes several neighbors of a row at once. An output that is alone in its row, or that reads
-# padding on its left or right, is computed by itself and takes this many times as long.
-_LONE_OUTPUT = 3
-_SHORT_KERNEL = 7  # taps along the width, up to which such outputs cost less than a Pad
-_DEPTHWISE_1D = 8  # how many times as long a depthwise Conv takes in 1D as in 2D
+# padding on its left or right, is computed by itself. So a 65x1 Conv on 256x1 takes 1.9x as long if it pads by itself.
+_LONE_OUTPUT = 3  # how many times as long such an output takes
+_SHORT_KERNEL = 7  # on a row of 256, a 1x7 Conv that pads takes 0.88x as long as after a Pad, and a 1x65 Conv 1.12x
+_DEPTHWISE_1D = 8  # for the multiplications of a depthwise Conv in 1D; whole layers take 3.4x to 3.8x as long as in 2D
 _FILTERS_PER_THREAD = 64  # its threads divide a row only into sets of this many filters
-_RELAYOUT_COST = 32  # for each number that leaves its blocked channel layout and returns, as around a Pad
+_RELAYOUT_COST = 32  # for each number that leaves the blocked layout and returns; around a Pad it measures 28
 
 
 class Width(NamedTuple):
@@ -67,17 +71,17 @@ def spreading_pays(layer: Linear, filters: int, positions: int) -> bool:
 
 
 def is_large_scatter(writes: int, size: int) -> bool:
-    """Slices and a Concat are more nodes than a ScatterND, and copy the whole tensor twice, so it must write much."""
+    """Slices and a Concat take 0.87x as long as a ScatterND of 256 numbers in 4,096, and 1.2x with 256 in 65,536."""
     return writes >= 256 and size <= 16 * writes
 
 
 def copies_quickly(run: int) -> bool:
-    """Whether a Concat is fast on parts of which this many numbers lie side by side."""
+    """A Concat takes 1.3x as long if it copies runs of 16 numbers as with runs of 1,024, and 3.4x with runs of 4."""
     return run >= 16
 
 
 def transposes_quickly(order: Sequence[int]) -> bool:
-    """onnxruntime moves one axis, while the others keep their order, several times as fast as it permutes freely."""
+    """onnxruntime moves one axis, while the others keep their order, 12 times as fast as it permutes freely."""
     return any((rest := [axis for axis in order if axis != moved]) == sorted(rest) for moved in order)
 
 
