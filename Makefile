@@ -26,7 +26,7 @@ lint: .venv-test/installed
 
 benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks --chart build/benchmark.png
-	for name in commands scale quantizing recalibration; do .venv-benchmark/bin/python -m benchmarks.$$name || exit; done
+	for name in commands scale quantizing recalibration costs portability; do .venv-benchmark/bin/python -m benchmarks.$$name || exit; done
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
