@@ -10,7 +10,7 @@ import bnfold
 ROOT = Path(bnfold.__file__).parent
 # A part may import itself and the layers before its own.
 LAYERS = [
-    "errors limits text garbage",
+    "version errors limits text garbage",
     "reports data",
     "algebra",
     "graph",

@@ -14,18 +14,20 @@ from bnfold.cli.render import checks
 from bnfold.cli.render.fold import at_a_glance, in_full
 from bnfold.cli.reporting import Program, reporting
 from bnfold.reports import BatchReport, BenchReport, FoldReport, VerifyReport
+from bnfold.version import __version__
 
 
 @click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="bnfold")
+@click.version_option(__version__)
 def main() -> None:
-    """Fold BatchNorm and take needless arithmetic out of ONNX models, verified with onnxruntime.
+    """Fold BatchNorm, take out needless arithmetic and quantize ONNX models, verified with onnxruntime.
 
     \b
     Example:
       bnfold export model.pt
       bnfold fold model.onnx
-      bnfold bench model.onnx model.folded.onnx
+      bnfold quantize model.onnx --data samples.npy
+      bnfold bench model.onnx model.int8.onnx
 
     Exit status: 0 done, 1 the models differ or a gate failed, 2 bad usage or input, 3 could not verify,
     4 a fault in bnfold.

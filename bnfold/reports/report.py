@@ -1,11 +1,12 @@
 """What all reports share: the facts that trace a file to its check, and their form in JSON."""
 
-import functools
 import json
 import math
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
+
+from bnfold.version import __version__
 
 
 @dataclass(frozen=True)
@@ -16,18 +17,11 @@ class Digest:
     sha256: str
 
 
-@functools.cache
-def _version() -> str:
-    from importlib import metadata  # slow to import, and `--help` does not need it
-
-    return metadata.version("bnfold")
-
-
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """`read` and `written` list the files of models. Each model is followed by its external data."""
 
-    version: str = field(default_factory=_version)
+    version: str = __version__
     read: tuple[Digest, ...] = ()
     written: tuple[Digest, ...] = ()
 
