@@ -53,7 +53,7 @@ class Affine:
         return Affine(after.scale * self.scale, after.scale * self.shift + after.shift)
 
     def undoing(self, done: Affine) -> Affine:
-        """What is left of this transform for a tensor that `done` has already been applied to."""
+        """The transform that gives the same result on a tensor to which `done` was already applied."""
         scale = np.where(self.scale == done.scale, 1.0, self.scale / done.scale) if done.scales else self.scale
         return Affine(scale, self.shift - scale * done.shift)
 
@@ -102,7 +102,7 @@ def joined(transforms: Sequence[tuple[slice | Array, Affine]], length: int, axis
 
 
 def median(values: Array) -> float:
-    """numpy's own imports masked arrays, which takes longer than folding a small model."""
+    """Avoids np.median, whose import of numpy.ma takes longer than folding a small model."""
     ordered = np.sort(values, axis=None)
     return float(ordered[(ordered.size - 1) // 2] + ordered[ordered.size // 2]) / 2
 
@@ -139,7 +139,7 @@ def _compact(values: ArrayLike) -> Array:
 def _reshape(part: Array, old: Shape, new: Shape) -> Array:
     """A scale or a shift after a reshape.
 
-    In memory order it is a pattern that repeats, so it varies along the fewest new axes that hold whole patterns.
+    Flattened, it is periodic. The result varies along the smallest run of new axes that holds whole periods.
     """
     varying = [axis for axis, length in enumerate(part.shape) if length > 1]
     first, last = varying[0], varying[-1] + 1

@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class Cause(Enum):
-    """The kinds of obstacle, each with what a user can do about it. The later in this list, the more can be done."""
+    """The kinds of obstacle, each with advice for the user, ordered from the hardest to remove to the easiest."""
 
     INEXACT = "no exact rewrite exists", "in the model's source, put each BatchNorm straight after its layer"
     INTERFACE = (
@@ -40,5 +40,5 @@ class Blocked(Exception):
         self.cause = cause
 
     def detached(self) -> "Blocked":
-        """A copy to keep. The traceback of one that was raised would keep every array of its frames alive."""
+        """A copy without the traceback, which would keep every array of its frames alive."""
         return Blocked(str(self), self.cause)

@@ -1,4 +1,4 @@
-"""Which channels of a layer carry anything, and the layer without the others.
+"""Finding a layer's dead channels by interval arithmetic, and pruning them.
 
 Nothing here assumes a size for the inputs: where the graph sets no bound, a channel may hold any number of its type.
 """
@@ -51,28 +51,28 @@ class ValueRange(NamedTuple):
         return ValueRange(np.minimum(self.low, 0), np.maximum(self.high, 0))
 
     def within(self, precision: Precision) -> "ValueRange":
-        """Cut to what the type can hold. A NaN says nothing, so it becomes the widest bound."""
+        """Clamped to the type's finite range. A NaN bound is unknown, so it becomes the widest one."""
         largest = precision.largest
         return ValueRange(np.fmin(np.fmax(self.low, -largest), largest), np.fmax(np.fmin(self.high, largest), -largest))
 
     def is_constant(self, precision: Precision) -> Array:
-        """Which channels do not vary, down to their last digit."""
+        """Which channels are constant, to within the type's rounding error."""
         return np.asarray(self.radius <= np.abs(self.center) * precision.eps + precision.floor)
 
 
 def is_faint(magnitudes: Array) -> bool:
-    """Whether some are so much smaller than others that they may not count."""
+    """Whether the smallest magnitude is so far below the largest that it may be negligible."""
     return bool(magnitudes.min() <= _FAINT * magnitudes.max())
 
 
 def has_faint_channels(layer: Linear) -> bool:
-    """Whether some filter, or all the weights for some input, may be nearly zero. It looks at a few weights only."""
+    """Whether a filter, or all weights of an input channel, may be nearly zero. Only a sample is examined."""
     if layer in _has_faint_channels:
         return _has_faint_channels[layer]
     weights, factor = layer.weights.read(), layer.factor()
 
     def peaks(kept: int, sampled: int) -> Array:
-        """For each channel of one axis, over a few of the other. numpy reduces fastest along the first axes."""
+        """The largest |weight| per index of `kept`, over a sample of `sampled`. Leading axes reduce fastest."""
         few, order = (*[slice(None)] * sampled, slice(_SAMPLE)), (sampled, *range(3, weights.ndim), 0, kept)
         sample = np.multiply(weights[few].transpose(order), factor[few].transpose(order), order="C")
         return np.asarray(np.abs(sample, out=sample).reshape(-1, math.prod(sample.shape[-2:])).max(axis=0))
@@ -98,7 +98,7 @@ def _filter_peaks(layer: Linear) -> Array:
 
 
 def output_range(layer: Linear, precision: Precision) -> ValueRange:
-    """For an input that may be anything."""
+    """Bounds on each output channel, for an unbounded input."""
     radius = _filter_peaks(layer) * (layer.cost // layer.outputs) * precision.largest
     return ValueRange.around(layer.bias, radius).within(precision)
 
@@ -112,7 +112,7 @@ def output_range_for(layer: Linear, given: ValueRange) -> ValueRange:
 
 
 def decayed_filters(layer: Linear, readers: Sequence[Linear], precision: Precision) -> Array:
-    """The filters that weight decay has brought so near to zero that no input can make them count.
+    """The filters that weight decay has made negligible beside the layer's other filters.
 
     Only rectifiers and pools may lie between the layer and its readers, so that all terms grow alike with the input.
     A filter is then compared, for each input separately, with what that input contributes through the other filters.
@@ -131,12 +131,12 @@ def decayed_filters(layer: Linear, readers: Sequence[Linear], precision: Precisi
 class Needs(NamedTuple):
     """What a layer needs of each of its input channels."""
 
-    variation: Array  # the channel itself
-    constant: Array  # at least the center of its range
+    variation: Array  # True where the channel's variation affects the output
+    constant: Array  # True where its constant part, the center of its range, does
 
 
 def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
-    """A term is not needed if all such terms together stay below the rounding of the least that the sum can hold."""
+    """A term is negligible if all such terms together stay below the rounding error that the sum always has."""
     weights, by_group = _magnitudes(layer), (layer.groups, -1)
     in_scale, out_scale = np.abs(layer.in_scale), np.abs(layer.out_scale)
     least, nearest_to_zero = np.abs(layer.bias), np.abs(np.clip(0, given.low, given.high)) * in_scale
@@ -148,10 +148,10 @@ def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
 
 
 def without_constants(layer: Linear, removed: Array, carriers: Array) -> Linear:
-    """The layer, making up for inputs that are about to go. Both arrays hold values, and zero for other channels.
+    """The layer, compensated for constant inputs that will be pruned. Both arrays hold constants, or else zero.
 
-    A constant goes into the bias. Before padding it acts otherwise at the border, just as any other constant channel
-    does. So there the `carriers`, which stay, take over its kernel, each in proportion to its value.
+    Without padding, a constant folds into the bias. With padding its effect differs at the border, so its kernel is
+    added to those of the `carriers`, the constant channels that stay, each in proportion to its value.
     """
     if not (layer.window.is_padded and removed.any()):
         return replace(layer, bias=layer.bias + layer.response(removed))
@@ -173,7 +173,7 @@ def without_constants(layer: Linear, removed: Array, carriers: Array) -> Linear:
 
 
 def narrowed(layer: Linear, outputs: Array, inputs: Array) -> Linear:
-    """The layer on the channels that are marked. Each group keeps as many as any other, or none at all."""
+    """The layer pruned to the channels in two boolean masks. Each group keeps equally many, or none at all."""
     rows, columns = outputs.reshape(layer.groups, -1), inputs.reshape(layer.groups, -1)
     groups = np.flatnonzero(rows.any(axis=1) & columns.any(axis=1))
     rows, columns = (marks[groups].nonzero()[1].reshape(groups.size, -1) for marks in (rows, columns))
@@ -193,14 +193,14 @@ def narrowed(layer: Linear, outputs: Array, inputs: Array) -> Linear:
 
 
 def spreading(layer: Linear, outputs: Array) -> Linear:
-    """A 1x1 layer that puts the marked outputs back in their places, and gives each of the others its bias."""
+    """A 1x1 layer that scatters the kept `outputs` to their old positions, and fills the others with their bias."""
     weights = np.zeros((1, outputs.size, int(outputs.sum()), *[1] * len(layer.window.axes)), np.float32)
     weights[0, outputs, np.arange(weights.shape[2])] = 1
     return Linear(Weights.of(weights), Window((Taps(),) * len(layer.window.axes)), np.where(outputs, 0, layer.bias))
 
 
 def classes(count: int, ties: Iterable[tuple[Array, Array]]) -> Array:
-    """For each of `count` channels, the lowest of all that it is tied to, directly or not."""
+    """Connected components: for each of `count` channels, the lowest index that `ties` link it to."""
     lowest = np.arange(count)
     first, second = np.concatenate([np.zeros((2, 0), int), *map(np.stack, ties)], axis=1)
     while (first != second).any():

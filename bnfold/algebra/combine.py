@@ -1,4 +1,4 @@
-"""Several layers as one: in a row, or side by side."""
+"""Merging sequential or parallel layers into one."""
 
 import math
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ _WHOLE = frozenset({int})
 
 @dataclass(frozen=True, slots=True)
 class Symbolic:
-    """A whole number times some sizes that are only known at run time."""
+    """An integer times a product of symbolic dimensions."""
 
     factor: int
     symbols: tuple[int, ...]

@@ -1,7 +1,7 @@
 """How much more noise int8 would add after a fold than before it, estimated without data.
 
-A quantizer gives a whole tensor one step, in proportion to its range, so a channel that is small beside the largest
-drowns. A loss is a ratio of noise powers. A tensor's `statistics` are the transform that makes it out of
+Per-tensor quantization has one step size, proportional to the range, so a channel much smaller than the largest loses
+resolution. A loss is a ratio of noise powers. A tensor's `statistics` are the transform that makes it out of
 standard normal noise: its scale is each channel's deviation, and its shift the mean.
 """
 
@@ -13,9 +13,9 @@ from bnfold.algebra.affine import Affine, Array, median
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 
-_REACH = 4.0  # deviations from the mean to the largest value
-_MOST_EQUALIZING = 4  # more would trade the weights' trouble for the same in the activations
-_ROWS = 32  # output channels that stand for all of a layer's
+_REACH = 4.0  # standard deviations from the mean to the largest value
+_MOST_EQUALIZING = 4  # a larger factor would only move the imbalance from the weights to the activations
+_ROWS = 32  # output channels sampled from each group
 
 
 def rectified(statistics: Affine) -> Affine:
@@ -28,7 +28,7 @@ def rectified(statistics: Affine) -> Affine:
 
 
 def input_loss(layer: Linear, statistics: Affine) -> float:
-    """For a layer that has taken transforms in on its inputs, which had `statistics` before that."""
+    """The loss of a layer that has absorbed transforms on its input. `statistics` describe the original input."""
     groups, outputs, inputs = layer.weights.shape[:3]
     rows = layer.weights.read()[:, :: -(-outputs // _ROWS)]
     taps = np.abs(rows.reshape(*rows.shape[:3], -1).transpose(3, 0, 1, 2), dtype=np.float64, order="C")
@@ -41,7 +41,7 @@ def input_loss(layer: Linear, statistics: Affine) -> float:
     importance = 1 / (signal + signal.mean())
 
     def noises(scale: Array, deviation: Array, mean: Array) -> Array:
-        """With one step for all the weights, and with one for each output channel."""
+        """The noise with per-tensor and with per-channel weight quantization."""
         from_input = _span(deviation, mean) ** 2 * np.vecdot(energies, scale**2)
         spans, power = 2 * (peaks * abs(scale)).max(-1), len(taps) * (deviation**2 + mean**2).sum(-1)
         return np.array([np.vdot(importance, from_input + span**2 * power) for span in (spans.max(), spans)])
@@ -51,7 +51,7 @@ def input_loss(layer: Linear, statistics: Affine) -> float:
 
 
 def output_loss(old: Linear, new: Linear, norm: Norm | None, transform: Affine) -> float:
-    """For a layer whose outputs absorb `transform`, or some of its channels. It is a part of the BatchNorm's."""
+    """The loss of a layer whose output absorbs some or all channels of `transform`, the fold's backward part."""
     scale = _one_for_nan(abs(new.out_scale / old.out_scale))
     importance = scale**2
     if norm and transform.scale.size > 1:  # channels may have been rearranged on the way, and are known by their scale
@@ -84,7 +84,7 @@ def _importance(norm: Norm) -> Array:
 
 
 def _rescaling_loss(growth: float, scale: Array, importance: Array) -> float:
-    """The step grows while each channel is scaled, for one of two like sources of noise: weights and activations."""
+    """The loss if the step size grows by `growth` in one of two equal sources of noise, weights and activations."""
     losses = np.where((scale == 0) | (importance == 0), 0, importance * (growth / scale) ** 2)
     before = importance.sum() / importance.size
     return _ratio(before + losses.sum() / losses.size, 2 * before)

@@ -1,4 +1,4 @@
-"""Conv, ConvTranspose, Gemm and MatMul seen one way, and the algebra on them."""
+"""One representation for Conv, ConvTranspose, Gemm and MatMul, and the algebra on it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Weights:
     def peaks(self) -> Array:
         """The largest magnitude for each output channel."""
         array = self.read()
-        if array.strides[1] < array.strides[2]:  # stored input by input; short runs are slow to reduce
+        if array.strides[1] < array.strides[2]:  # stored with the input axis outermost; short runs are slow to reduce
             array = np.stack([array.max(2), array.min(2)], 2)
         flat, starts = array.ravel(), np.arange(0, array.size, math.prod(array.shape[2:]))
         return np.maximum(np.maximum.reduceat(flat, starts), -np.minimum.reduceat(flat, starts), dtype=np.float64)
@@ -99,7 +99,7 @@ class Linear:
         return np.asarray(abs(self.out_scale) * np.sqrt(sums.ravel()))
 
     def response(self, level: Array) -> Array | float:
-        """What the weights make of an input that is constant in each channel."""
+        """The output, without the bias, for an input that is constant in each channel."""
         if not level.any():
             return 0.0
         if self.window.transposed:

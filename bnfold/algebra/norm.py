@@ -23,7 +23,7 @@ class Norm:
     @classmethod
     def of(cls, gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, axis: int) -> Norm:
         scale = gamma / np.sqrt(variance + epsilon)
-        # Rounding can leave a variance just below zero. The scale keeps that number, and the statistics need not.
+        # Rounding can leave a variance just below zero. The scale uses it as it is, and the statistics clamp it.
         return cls(along(axis, scale, beta - scale * mean), axis, mean, np.maximum(variance, 0), epsilon)
 
     @cached_property

@@ -16,7 +16,7 @@ from bnfold.algebra.linear import Linear
 class Precision:
     dtype: np.dtype[Any]
     tolerance: float  # verification's default
-    offset: float  # the largest shift that a reader may have to undo, in multiples of the tensor's size
+    offset: float  # the largest shift that a consumer may have to undo, relative to the tensor's magnitude
     gain: float  # how far a tensor may be scaled, either way
     floor: float  # the largest magnitude that is stored as zero
     reach: float  # the largest activation for which a weight must not underflow
@@ -83,7 +83,7 @@ class Precision:
             )
 
     def check_inverse(self, transform: Affine, size: float) -> None:
-        """Make sure that undoing a transform gives back a tensor of about `size` with most of its digits."""
+        """Make sure that inverting a transform recovers values of magnitude `size` with most of their digits."""
         scale = np.abs(transform.scale)
         if scale.min() * self.gain < 1 or scale.max() > self.gain:
             extreme = scale.min() if scale.min() * self.gain < 1 else scale.max()

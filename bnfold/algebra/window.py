@@ -28,7 +28,7 @@ class Taps(NamedTuple):
         return range(-self.before, self.span - self.before, self.dilation)
 
     def outputs(self, size: Dim) -> int:
-        """The output's length. For a dynamic size, a number that is equal for two Taps if their lengths always are."""
+        """The output's length. For a dynamic size, the padding minus the span, which serves only to compare Taps."""
         slack = self.before + self.after - self.span
         return (size + slack) // self.stride + 1 if isinstance(size, int) else slack
 
@@ -56,7 +56,7 @@ class Taps(NamedTuple):
         return Taps((high - low) // dilation + 1, self.stride, dilation, -low, after)
 
     def then(self, after: Taps) -> Taps | None:
-        """The taps of two layers in a row. Padding between them can move to the front only of a single tap."""
+        """The taps of two sequential layers. The second may pad only if the first has a kernel size of 1."""
         if self.number > 1 and (after.before or after.after):
             return None
         steps = [

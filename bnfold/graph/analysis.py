@@ -46,14 +46,14 @@ class Analysis:
         return value in self._constants.recipes
 
     def recipe(self, value: ir.Value) -> Callable[[], Array]:
-        """A function that gives a constant, whatever becomes of the graph."""
+        """A function that returns a constant's value, and stays valid after the graph is edited."""
         return self._constants.recipes[value].read
 
     def constant(self, value: ir.Value | None) -> Array | None:
         return self.recipe(value)() if value and self.is_constant(value) else None
 
     def sizes(self, value: ir.Value | None) -> Array | None:
-        """A few whole numbers, some of which may be dynamic dimensions."""
+        """The contents of a small integer tensor, such as a shape. Entries may be symbolic."""
         return self._constants.sizes(value)
 
     def branch_taken(self, node: ir.Node) -> ir.Graph | None:
@@ -163,7 +163,7 @@ class Analysis:
         return self._constants.sizes(value, of_any_type=op(node) == "Range" or has(node, Tag.RESIZE))
 
     def _as_readers_expect(self, value: ir.Value, info: Info, hops: int = 3) -> Info:
-        """Fill in what the layers that read a tensor demand of it: its type, rank and channels."""
+        """Infer a tensor's type, rank and channels backward, from the layers that consume it."""
         for node, index in value.uses():
             if index or node.graph is not value.graph or not node.outputs:
                 continue

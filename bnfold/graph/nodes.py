@@ -69,7 +69,7 @@ def has_other_results(node: ir.Node) -> bool:
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
-    """The one node that needs a tensor in any way, if it is in the tensor's own graph."""
+    """A tensor's only consumer, if it is used once, in its own graph, and is not a graph output."""
     nodes = [use.node for use in value.uses()]
     is_private = len(nodes) == 1 and not value.is_graph_output() and nodes[0].graph is value.graph
     return nodes[0] if is_private else None

@@ -21,29 +21,29 @@ class Tag(IntEnum):
     LAYER = auto()  # linear, with its weights as the second input
     RECURRENT = auto()
     POOL = auto()  # the average or the maximum of a window
-    REDUCTION = auto()  # over the axes that it names, in proportion to its input
-    REDUCES = auto()  # over the axes that it names, in any other way
+    REDUCTION = auto()  # reduces over `axes`, with f(s * x) = s * f(x) for s >= 0: sum, mean, min, max
+    REDUCES = auto()  # any other reduction; no transform is moved across it
     RESIZE = auto()
     QUANTIZATION = auto()
     RANDOM = auto()  # its results differ from run to run
     # How it moves data
     RESHAPE = auto()  # the same numbers in the same order
     CAST = auto()
-    LAYOUT = auto()  # each number of its first input exactly once, perhaps in another order or type
-    COPIES = auto()  # numbers of its first input, each any number of times
+    LAYOUT = auto()  # outputs each element of its first input once, perhaps reordered or cast
+    COPIES = auto()  # outputs only elements of its first input, each any number of times
     GATHERS = auto()  # by the indices or the mask in its second input
     REPEATS = auto()  # its result may hold far more numbers than its inputs
     SELECTS = auto()  # the size of its result follows from its inputs' values, and is at most theirs
-    PACKS = auto()  # gives a sequence, a map or an optional
+    PACKS = auto()  # outputs a sequence, a map or an optional
     UNPACKS = auto()  # takes one, and gives a tensor
     # What holds for it
     COMMUTATIVE = auto()
     VARIADIC = auto()  # takes any number of inputs, and is a no-op on one
-    MONOTONIC = auto()  # in each operand, between the turning points that dead-channel removal tries
+    MONOTONIC = auto()  # piecewise monotonic in each operand, between _TURNING_POINTS in channels/crossings.py
     CHANNELS_FIRST = auto()  # its input has the channels on axis 1
-    BATCH_FIRST = auto()  # it works by itself on each index of its first input's axis 0
-    ON_SHAPES = auto()  # it is followed on shapes with dynamic dimensions
-    KEEPS_GRID = auto()  # it only picks among its inputs' numbers, and runtimes do that on int8 as it is
+    BATCH_FIRST = auto()  # axis 0 of its first input is a batch axis, whose samples stay independent
+    ON_SHAPES = auto()  # symbolic shape inference can evaluate it
+    KEEPS_GRID = auto()  # it only selects among its input values, so in int8 it keeps their scale and zero point
     # How it treats rounding errors
     ROUNDS = auto()  # its result is rounded
     ACCUMULATES = auto()  # it rounds each term of a sum, which matters where terms cancel

@@ -21,7 +21,7 @@ class Info(NamedTuple):
 
 
 def declared(value: ir.Value) -> Info:
-    """What the file says. Each dynamic dimension gets a symbol of its own, as files give unequal ones one name."""
+    """The declared type and shape. Each dynamic dimension gets a new symbol, as equal dim_params may be unequal."""
     if not isinstance(value.type, ir.TensorType):
         return Info()
     dims = None if value.shape is None else [d if isinstance(d, int) and d > 0 else unknown() for d in value.shape]
@@ -47,7 +47,7 @@ def with_symbols_of(old: Info, new: Info) -> Info:
 
 
 def common(infos: list[Info]) -> Info:
-    """What holds for whichever of some tensors is chosen."""
+    """The type and dimensions that several tensors have in common, such as the results of an If's branches."""
     shapes = [info.shape for info in infos if info.shape is not None]
     if not infos or len(shapes) < len(infos) or len(set(map(len, shapes))) > 1:
         return Info(infos[0].dtype) if infos else Info()
@@ -55,7 +55,7 @@ def common(infos: list[Info]) -> Info:
 
 
 def meet(shape: Shape, demand: Sequence[Dim | None]) -> Shape:
-    """A shape with those dynamic dimensions filled in that something demands."""
+    """`shape`, with its dynamic dimensions replaced by the static ones of `demand`."""
     if len(shape) != len(demand):
         return shape
     return tuple(b if isinstance(a, Symbolic) and isinstance(b, int) else a for a, b in zip(shape, demand, strict=True))

@@ -48,7 +48,7 @@ class Edit:
     inputs: dict[Edge, Operand] = field(default_factory=dict)
     attributes: dict[ir.Node, Mapping[str, Any]] = field(default_factory=dict)  # a value of None removes one
     replacements: dict[ir.Value, Operand] = field(default_factory=dict)  # each by something with equal values
-    changed: dict[ir.Value, None] = field(default_factory=dict)  # tensors that get other values, and so new names
+    changed: dict[ir.Value, None] = field(default_factory=dict)  # tensors whose values change; they are renamed
     inlined: dict[ir.Node, ir.Graph] = field(default_factory=dict)  # subgraphs that move to just before their nodes
     unread: Sequence[ir.Value] = ()  # tensors that were dead even before the edit
     counts: Mapping[str, int] = field(default_factory=dict)  # to be added to the report's fields of these names

@@ -1,4 +1,4 @@
-"""Rules for the operators that move numbers around. These hold the sizes that have to be mended."""
+"""Batching rules for data-movement operators, which hold the hard-coded sizes that must be rewritten."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ _BATCH_DIMS_OPSET = 12  # from which GatherND has them
 
 @rule("Shape", "Size")
 def shape(t: Tracker, node: ir.Node) -> None:
-    """These go on giving the original's sizes, so that all arithmetic on shapes stays as it is."""
+    """Shape and Size still return the sizes at the original batch, so that shape arithmetic is unchanged."""
     axes = range(t.rank(node))[attribute(node, "start") : attribute(node, "end")]
     sizes = t.original_sizes(node, required(node), axes)
     t.rewrite(node, "Identity", sizes if op(node) == "Shape" else t.add(node, "ReduceProd", sizes, keepdims=0))
@@ -223,7 +223,7 @@ def gather_nd(t: Tracker, node: ir.Node) -> Layout:
 
 @rule("ScatterND")
 def scatter_nd(t: Tracker, node: ir.Node) -> Layout:
-    """Its table of positions is for a batch of 1, so the samples move to a new last axis, which it copies whole."""
+    """The indices assume a batch of 1, so the batch moves to a new last axis, which ScatterND copies whole."""
     t.leader(node, [0, 2])
     for index in t.batched(node):
         own = t.layouts[value := required(node, index)]

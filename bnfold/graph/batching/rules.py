@@ -1,6 +1,6 @@
 """What a rule is, and the rules for operators that compute.
 
-A rule gets a node that reads samples. It returns their layout in the outputs, or None if those are shared, and mends
+A rule gets a node with a batched input. It returns the outputs' layout, or None if they are not batched, and edits
 the node so that each sample gets what the original would give it. Where samples would mix, it raises Unbatchable.
 """
 
@@ -46,7 +46,7 @@ def together(t: Tracker, node: ir.Node, operands: Sequence[int], along: int) -> 
 
 
 def _on_axes(t: Tracker, node: ir.Node, axes: Mapping[int, int]) -> Layout:
-    """Give each of some inputs its samples on the axis that the operator has for them."""
+    """Put the batch of each input on the axis that the operator expects. `axes` maps input indices to those."""
     given = {index: axis for index, axis in axes.items() if operand(node, index)}
     leader = t.leader(node, given)
     layout = t.settle(node, leader, lambda axis: axis == given[leader])
@@ -56,7 +56,7 @@ def _on_axes(t: Tracker, node: ir.Node, axes: Mapping[int, int]) -> Layout:
 
 
 def _broadcast(t: Tracker, node: ir.Node, operands: Sequence[int], last_axes: int = 0) -> Layout:
-    """Operands that are lined up at their ends. The samples must not lie on so many of the last axes."""
+    """The layout after numpy-style broadcasting. The batch must not lie on the last `last_axes` axes."""
     ranks = {index: t.rank(node, index) for index in operands}
     leader = t.leader(node, operands)
     own = t.shape(required(node, leader))

@@ -1,4 +1,4 @@
-"""Where the samples lie in each tensor, and the nodes that keep them there when their number changes.
+"""Tracks the batch axis of each tensor, and inserts the nodes that a dynamic batch size needs.
 
 A tensor either holds one part for each sample, and then has a `Layout`, or is shared by all samples and stays as it
 is. Shapes and constants are always those of the original graph, with its fixed batch.
@@ -74,7 +74,7 @@ class Tracker:
         return min(batched, key=lambda index: self.layouts[required(node, index)].is_guess)
 
     def settle(self, node: ir.Node, index: int, allows: AxisTest) -> Layout:
-        """An input's layout, on an axis along which the node keeps positions apart."""
+        """An input's layout, on an axis that `allows` accepts. A guessed batch axis may be moved to get one."""
         layout = self.layouts[required(node, index)]
         if allows(layout.axis):
             return layout
@@ -85,7 +85,7 @@ class Tracker:
         raise Unbatchable(MIXES)
 
     def data(self, node: ir.Node, avoiding: Iterable[int] = ()) -> Layout:
-        """The layout of the first input, which alone may hold samples, of a node that works along some axes."""
+        """The layout of the first input, which must be the only batched one, on an axis not in `avoiding`."""
         self.leader(node, [0])
         rank = self.rank(node)
         avoided = {axis % rank for axis in avoiding}
@@ -108,7 +108,7 @@ class Tracker:
             node.replace_input_with(index, moved)
 
     def places(self, source: ir.Value, shape: Shape) -> list[Layout]:
-        """The layouts that the samples can have in a tensor's numbers, taken in the same order with another shape.
+        """The possible layouts of `source` after a reshape to `shape`.
 
         An axis of their own is preferred. There is more than one choice only where the batch is 1.
         """
@@ -162,19 +162,19 @@ class Tracker:
 
     @cached_property
     def count(self) -> ir.Value:
-        """The number of samples at run time, as a vector of one."""
+        """The batch size at run time, as a tensor of shape [1]."""
         (value, layout), *_ = self.layouts.items()
         return self.length(self._graph[0], value, layout.axis)
 
     def length(self, node: ir.Node, value: ir.Value, axis: int) -> ir.Value:
-        """The length of an axis at run time, as a vector of one."""
+        """The length of an axis at run time, as a tensor of shape [1]."""
         return self.add(node, "Gather", self.add(node, "Shape", value), np.array([axis]))
 
     def original_sizes(self, node: ir.Node, value: ir.Value, axes: Iterable[int]) -> ir.Value:
         return self.joined(node, [self.piece(node, value, axis) for axis in axes])
 
     def piece(self, node: ir.Node, value: ir.Value, axis: int) -> ir.Value | Array:
-        """The length that an axis has in the original graph, as a vector of one."""
+        """The length that an axis has in the original graph, as a tensor of shape [1]."""
         if isinstance(size := self.shape(value)[axis], int):
             return np.array([size])
         length = self.length(node, value, axis)
@@ -213,7 +213,7 @@ class Tracker:
         return value
 
     def rewrite(self, node: ir.Node, op_type: str, *inputs: ir.Value | Array) -> None:
-        """Let another operator give a node's output."""
+        """Change a node's operator and inputs in place, and clear its attributes."""
         values = [x if isinstance(x, ir.Value) else self.stored(x) for x in inputs]
         node.op_type = op_type
         node.attributes.clear()

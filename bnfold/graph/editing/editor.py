@@ -24,7 +24,7 @@ class Editor:
         self._unread: list[ir.Value | None] = []  # values that may no longer be needed
 
     def rename(self, value: ir.Value) -> None:
-        """Give up the name of a tensor whose numbers have changed."""
+        """Rename a tensor whose values have changed, unless its name is already a generated one."""
         if value.name not in self._names.invented:
             value.name = self._names.fresh(f"{value.name}_folded")
 
@@ -81,7 +81,7 @@ class Editor:
         self._store(value, tensor, node)
 
     def add_constant(self, old: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
-        """A stored tensor to take the place of a computed one."""
+        """An initializer, or in a function a Constant, to replace a computed tensor."""
         value, node = ir.Value(name=self._names.fresh(f"{old.name}_constant")), old.producer()
         assert node is not None
         self.analysis.learn_stored(value, tensor)
@@ -121,7 +121,7 @@ class Editor:
         return gains_rank or (self.analysis.is_constant(new) and not self.analysis.is_constant(old))
 
     def inline(self, node: ir.Node, body: ir.Graph) -> None:
-        """Move all that a subgraph holds to just before its node, under names that are free there."""
+        """Inline a subgraph's nodes and initializers just before `node`, under unique names."""
         body.outputs.clear()
         for value in list(body.initializers.values()):
             del body.initializers[value.name or ""]
@@ -158,7 +158,7 @@ class Editor:
         model = self.origins.model
         for node in self.origins.present({"Constant"}):
             graph, value = cast(ir.Graph, node.graph), node.outputs[0]
-            # A function has no initializers, and in old files a subgraph's would have to be its inputs too.
+            # A function has no initializers, and before IR version 4 a subgraph's would have to be inputs too.
             can_hold = graph is self._main or (self._names.root_of(node) is self._main and hides_weights(model))
             if (
                 can_hold

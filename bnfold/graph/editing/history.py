@@ -12,7 +12,7 @@ from bnfold.graph.nodes import all_nodes, name_of
 
 
 class RewriteId(NamedTuple):
-    """Names a rewrite alike in every attempt. A position is a node's index in `all_nodes` of the original."""
+    """A rewrite's id, stable across attempts. A position is a node's index in `all_nodes` of the original."""
 
     pass_name: str
     position: int

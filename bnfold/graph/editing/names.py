@@ -42,7 +42,7 @@ class Names:
         return name
 
     def unshadow(self) -> None:
-        """Rename a subgraph's own tensors where they hide one from outside that an edit has made it read."""
+        """Rename a subgraph's inputs and initializers that shadow an outer-scope tensor which it now reads."""
         reads: dict[ir.Graph | None, set[ir.Value]] = {}
         for graph in (graph for graph in reversed(self._depth) if graph is not None and self._depth[graph]):
             used = [value for node in graph for value in node.inputs if value]

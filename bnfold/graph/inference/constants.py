@@ -1,4 +1,4 @@
-"""The tensors whose numbers are known without running the model: stored ones, and all that follows from them."""
+"""Constant propagation: initializers, Constant nodes, and all that can be computed from them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from bnfold.graph.storage import read_tensor
 _LONGEST_SHAPE = 64
 _LARGEST_KEPT = 4096  # elements; larger tensors are read or computed anew each time, so that they do not pile up
 _LONGEST_RECIPE = 128  # operators that are run for one large constant
-_MOST_GROWTH = 2**26  # bytes, besides a wider type; a constant that grows by more is not worth computing
+_MOST_GROWTH = 2**26  # bytes, not counting upcasts; a constant that outgrows its inputs by more is not computed
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 

@@ -1,4 +1,4 @@
-"""Where onnx infers less than can be known, as with dynamic dimensions, or something else than onnxruntime computes.
+"""Corrections to onnx's shape inference, where it loses symbolic dimensions or disagrees with onnxruntime.
 
 Rewrites store sizes in the graph, so one that is in doubt must count as dynamic.
 """
@@ -42,7 +42,7 @@ def _made_dynamic(shape: Shape, axes: Iterable[int]) -> Shape:
 
 
 def _as_sizes(numbers: Array) -> Shape:
-    """Numbers that an operator takes as sizes. It fails on a negative one, so from here on none is."""
+    """A shape input as dimensions. The operator fails on negative sizes, so they count as non-negative afterward."""
     dims = numbers.ravel().tolist()
     return tuple(unknown() if isinstance(dim, Symbolic) and may_be_negative(dim) else dim for dim in dims)
 
@@ -56,7 +56,7 @@ def _reshape(q: Question) -> Shape | None:
     for axis, dim in enumerate(dims):
         if dim == 0 and not attribute(q.node, "allowzero"):
             dims[axis] = unknown() if q.shape is None else q.shape[axis]
-    # A number that is fed or subtracted may turn out to be -1 too, so it does not tell the size either.
+    # An entry from a graph input or a subtraction may be -1 at run time, so it is treated like -1.
     inferred = [axis for axis, dim in enumerate(dims) if may_be_negative(dim)]
     if q.shape is None or len(inferred) != 1:
         return _made_dynamic(tuple(dims), inferred)

@@ -24,7 +24,7 @@ class SymbolicShapes:
         self._results: dict[tuple[str, Dim, Dim], Dim] = {}  # so that a repeated sum is known to be the same
 
     def anything(self, shape: tuple[int, ...]) -> Array:
-        """Whole numbers of which nothing is known."""
+        """An array of fresh symbolic integers, which may be negative."""
         return np.array([any_integer() for _ in np.ndindex(shape)], object).reshape(shape)
 
     def follow(self, node: ir.Node, kernel: Kernel, inputs: Sequence[Array | None]) -> Sequence[Array]:

@@ -1,7 +1,7 @@
 """Reading and writing linear layers.
 
-A projection is no ordinary layer, but has weights that can absorb a transform: a recurrent node, or a MatMul with its
-weights on the left.
+A "projection" is an RNN, GRU or LSTM, or a MatMul whose first input is constant. It is not an ordinary layer, but its
+weights can absorb a transform.
 """
 
 from dataclasses import replace
@@ -208,7 +208,7 @@ def recurrent_bias(analysis: Analysis, node: ir.Node, layer: Linear) -> Array:
 
 
 def _biases(analysis: Analysis, node: ir.Node) -> Array:
-    """For each direction, those of the input and those of the state."""
+    """The input B as [direction, 2, gates]: the input biases Wb, then the recurrence biases Rb."""
     directions, gates, _ = fixed(analysis.shape(required(node, 1))) or ()
     if (value := operand(node, 3)) is None:
         return np.zeros((directions, 2, gates))

@@ -97,7 +97,7 @@ class LowPrecision(Weights):
         return np.asarray(scale * layer.out_scale)
 
     def _source_and_scale(self, analysis: Analysis, node: ir.Node, layer: Linear) -> tuple[ir.Value, Array]:
-        """The operands of a Mul that gives the new weights. It replaces the one that is there, if no larger."""
+        """The operands of a Mul that gives the new weights. An existing Mul is merged in, if the scale stays small."""
         factor = layer.factor().swapaxes(1, 1 + self.output_axis)
         if len(factor) > 1:  # the stored weights have their groups within their first axis
             factor = np.broadcast_to(factor, (len(factor), self.shape[1 + self.output_axis], *factor.shape[2:]))

@@ -24,7 +24,7 @@ _FAR = 2**31 - 1  # exporters write this or more for "to the end"
 class Padding(NamedTuple):
     before: tuple[int, ...]
     after: tuple[int, ...]
-    fill: float | None  # None where the border repeats the tensor's own numbers
+    fill: float | None  # None in the modes edge, reflect and wrap
 
 
 def padding_of(analysis: Analysis, node: ir.Node) -> Padding:
@@ -51,7 +51,7 @@ class Cut(NamedTuple):
     step: Dim
 
     def of(self, positions: Positions) -> Positions:
-        """Going down, a start before the front is the front, where Python would take nothing."""
+        """With a negative step, ONNX clamps a start below -length to index 0, where Python would take nothing."""
         start, end, step = fixed(self) or (0, 0, 1)
         return positions[max(start, -len(positions)) : end : step]
 
@@ -59,7 +59,7 @@ class Cut(NamedTuple):
         is_far = isinstance(self.end, int) and self.end >= _FAR
         if (self.start, self.step) == (0, 1) and (is_far or self.end == whole):
             return whole
-        # Going down to a far end, onnx takes nothing, while onnxruntime goes to the front.
+        # With a negative step and an end of INT_MAX, onnx takes nothing, while onnxruntime goes down to index 0.
         if not isinstance(whole, int) or not (numbers := fixed(self)) or (is_far and numbers[2] < 0):
             return unknown()
         return len(self.of(range(whole)))
@@ -117,7 +117,7 @@ def scales_of(analysis: Analysis, node: ir.Node, count: int) -> list[float | Non
 
 
 def resampled_axes(analysis: Analysis, node: ir.Node) -> list[int]:
-    """The axes along which samples may move, given an input of known rank.
+    """The axes along which a Resize may interpolate, given an input of known rank.
 
     An axis that keeps its length can be among them, since a scale of 1.1 turns 4 samples into 4 others.
     """
@@ -136,5 +136,5 @@ def crops(node: ir.Node) -> bool:
 
 
 def is_shifted(node: ir.Node) -> bool:
-    """Whether samples move even at a scale of 1."""
+    """Whether a Resize shifts the coordinates even at a scale of 1."""
     return crops(node) or attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn"

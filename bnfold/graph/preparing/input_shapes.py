@@ -30,7 +30,7 @@ def sizes_of(value: ir.Value) -> Sizes | None:
 
 
 def set_input_shapes(model: ir.Model, request: Request) -> list[str]:
-    """Fix dynamic dimensions, and change or open fixed ones, with no constant mended. Returns notes for the user."""
+    """Make input dimensions static, dynamic or another size, with no constant changed. Returns notes for the user."""
     given = Analysis(model)
     # A dimension that was dynamic has no old size to compare with.
     old = {value: _as_before(value, sizes) for value, sizes in request.items()}
@@ -172,7 +172,7 @@ def _is_too_small(node: ir.Node, sizes: Shape, kernel: tuple[int, ...]) -> bool:
 
 
 def _stale_constants(graph: ir.Graph, before: Analysis, after: Analysis) -> Iterator[str]:
-    """Nodes that would run, but by a size that an exporter took from the old input."""
+    """A message for each node that would still run, but with a size hard-coded from the old input shape."""
     for node in graph:
         for body in subgraphs(node):
             yield from _stale_constants(body, before, after)

@@ -61,7 +61,7 @@ class Pass(ABC):
         return node if node is not None and op(node) in op_types and self.model.is_editable(node) else None
 
     def positions(self, value: ir.Value, axis: int) -> int:
-        """How many numbers a tensor has in each channel. Dynamic dimensions of the inputs count as a usual size."""
+        """The elements per channel. A dynamic batch counts as 1, and other dynamic input sizes as NOMINAL_SIZE."""
         shape = fixed(self.analysis.shape(value)) or fixed(self._nominal.shape(value))
         if not shape or -axis > len(shape):
             raise Blocked("works on a tensor whose size is not known", Cause.DYNAMIC)

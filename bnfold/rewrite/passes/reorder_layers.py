@@ -46,7 +46,7 @@ class _Reordering(Pass):
         return (-saving if is_layer_first else saving) if is_smaller else 0
 
     def _sampled(self, sampler: ir.Node, source: Operand, axis: int, channels: int) -> New:
-        """The sampler, for another number of channels."""
+        """A copy of the pool or Resize that reads `source`, with another channel count."""
         inputs: list[Operand] = [source, *sampler.inputs[1:]]
         place = place_in_target(sampler, axis, len(self.analysis.shape(sampler.outputs[0]) or ()))
         if (target := target_of(self.analysis, sampler)) and place is not None:
@@ -72,7 +72,7 @@ class PoolFirst(_Reordering):
 
 
 class ResizeLast(_Reordering):
-    """Where a layer reads a Concat, each enlarged part gets its own share of the weights, and the results are added."""
+    """Where a layer reads a Concat, each upsampled input gets its slice of the weights, and the results are added."""
 
     name = "resize-last"
     op_types = frozenset({"Conv", "MatMul"})

@@ -58,7 +58,7 @@ class SequenceAlongWidth(Pass):
         return Edit(replacements={value: self._turned(rows[value], value, "Squeeze") for value in leaving})
 
     def _region(self, start: ir.Node) -> dict[ir.Node, New]:
-        """The nodes around one that can move with it, in graph order, each with what it is to become."""
+        """The connected nodes that can change layout with `start`, in graph order, each with its replacement."""
         region, waiting = {}, [start]
         for node in waiting:
             if node in self._tried or node.graph is not start.graph:
@@ -82,7 +82,7 @@ class SequenceAlongWidth(Pass):
         return is_float and len(shape) == rank and (rank == 3 or shape[3:] == (1,))
 
     def _twin(self, node: ir.Node) -> New:
-        """A node for the new layout, but still on its old data. Raises Blocked if there is none."""
+        """The node's equivalent in the new layout, still wired to the old inputs. Raises Blocked if there is none."""
         self.model.check_editable(node)
         data, rank = self._data(node), len(self._shape(node.outputs[0])) if len(node.outputs) == 1 else 0
         if not data or not all(self._is_sequence(value, rank) for value in (*data, *node.outputs)):
@@ -145,7 +145,7 @@ class SequenceAlongWidth(Pass):
         return New(node.op_type, node.inputs, settings, like=node)
 
     def _turned(self, source: Operand, value: ir.Value, op_type: str) -> New:
-        """To or from the new layout. `op_type` says which, and is what does it for a tensor of rank 3."""
+        """Convert to or from the new layout: by `op_type` (Unsqueeze or Squeeze) at rank 3, by Transpose at rank 4."""
         if len(self._shape(value)) == 4:
             return New("Transpose", [source], {"perm": [0, 1, 3, 2]})
         if self.analysis.opset < 13:
@@ -157,5 +157,5 @@ class SequenceAlongWidth(Pass):
         return gain * self._size(conv.outputs[0]) / as_row.outputs
 
     def _size(self, value: ir.Value) -> int:
-        """The numbers in one sample. A dynamic dimension counts as a usual size."""
+        """The elements in one sample. A dynamic dimension counts as NOMINAL_SIZE."""
         return math.prod(dim if isinstance(dim, int) else NOMINAL_SIZE for dim in self._shape(value)[1:])

@@ -18,7 +18,7 @@ _TARGET_INPUT = {"Reshape": 1, "Resize": 3}
 
 
 def place_in_target(node: ir.Node, axis: int, rank: int) -> int | None:
-    """Where the size of an axis of the output stands among those that a node is given."""
+    """The index of an output axis in a Reshape's `shape` or a Resize's `sizes`, if it is listed there."""
     axes = [each % rank for each in attribute(node, "axes", range(rank))]
     return axes.index(axis % rank) if axis % rank in axes else None
 
@@ -62,7 +62,7 @@ def target_of(analysis: Analysis, node: ir.Node) -> tuple[int, ir.Value] | None:
 
 
 def copies(analysis: Analysis, entry: Entry) -> Iterator[tuple[Entry, list[ir.Node]]]:
-    """A number and all its copies, each with the readers that do more than move it."""
+    """A shape entry and all its copies, each with the consumers that do more than copy it."""
     waiting = [entry]
     for entry in waiting:
         users = []

@@ -15,7 +15,7 @@ from bnfold.rewrite.propagate import Crossing, Propagation
 
 Gains = dict[ir.Value, Array]  # how many times as large each tensor is as in the original
 
-# Without a BatchNorm's statistics, a tensor is taken to be this small, and to be shifted by this much more later.
+# Without a BatchNorm's statistics, this is a tensor's assumed magnitude, and the margin added to a shift.
 _CAUTIOUS_SIZE = 0.25
 
 

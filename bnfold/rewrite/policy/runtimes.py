@@ -21,8 +21,8 @@ from bnfold.graph.cost import NOMINAL_SIZE
 CHANNEL_BLOCK = 16
 _GROUP_BLOCK = 8
 
-# What an operator costs for each number on its larger side. Measured, here and in OpenVINO: Resize 6 to 42,
-# pools 4 to 7, ReduceMean 7 to 12, Add 8, and one more tensor between two layers 7 to 8.
+# An operator's cost per element of its input or output, whichever is larger. Measured in onnxruntime and OpenVINO:
+# Resize 6 to 42, pools 4 to 7, ReduceMean 7 to 12, Add 8, and one more tensor between two layers 7 to 8.
 RESAMPLING_COST = {"Resize": 16, "Upsample": 16, "AveragePool": 8, "GlobalAveragePool": 4, "ReduceMean": 4}
 ADD_COST = 8
 _STORE_COST = 16
@@ -132,5 +132,5 @@ def gain_along_width(layer: Linear, sizes: Sequence[Dim], as_row: Linear) -> flo
 
 
 def relayout_cost(numbers: int) -> int:
-    """Of a new node that gives a tensor another shape on its way to or from a Conv."""
+    """The cost of a new node that changes a tensor's layout before or after a Conv."""
     return _NODE_COST + _RELAYOUT_COST * numbers // 2

@@ -37,7 +37,7 @@ def statistics_of(model: ModelView, value: ir.Value, hops: int = _FARTHEST) -> S
 
 
 def expected_size(model: ModelView, value: ir.Value) -> float | None:
-    """The size that the BatchNorm or the scales after a tensor are made for, if there are any."""
+    """A tensor's typical magnitude, as implied by the BatchNorm or the scales after it, if there are any."""
     gain = 1.0
     with suppress(Blocked):
         for _ in range(_FARTHEST):
@@ -52,7 +52,7 @@ def expected_size(model: ModelView, value: ir.Value) -> float | None:
 
 
 def least_size(model: ModelView, value: ir.Value, hops: int = _FARTHEST) -> float:
-    """The size of the constants that were added into a tensor. Whatever the inputs, it is rounded that coarsely."""
+    """The magnitude of the constants added into a tensor, which sets a floor on its rounding error."""
     node = value.producer()
     if (constant := model.analysis.constant(value)) is not None:
         return float(abs(constant).max(initial=0))

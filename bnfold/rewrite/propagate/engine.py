@@ -1,6 +1,6 @@
 """Moves an affine transform through the graph until layers have absorbed it, and plans the edit.
 
-A transform waits on an edge of the graph, and means that the reader is to apply it to the tensor. Each move replaces
+A pending transform on an edge means that the consumer must apply it to the tensor first. Each move replaces
 some transforms by others that give the same result. So once none is left, the edit is exact, whatever the order was.
 """
 

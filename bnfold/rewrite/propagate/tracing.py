@@ -1,4 +1,4 @@
-"""What the rules say about a single node, for those who follow channels or statistics and move nothing."""
+"""Read-only queries of the rules for one node, for code that traces channels or statistics."""
 
 import numpy as np
 import onnx_ir as ir
@@ -35,7 +35,7 @@ def trace_channels(model: ModelView, node: ir.Node, axis: int, channels: int) ->
 
 
 def passes_shift(model: ModelView, node: ir.Node, axis: int, channels: int) -> bool:
-    """Whether a constant for each channel comes out as it goes in, at the border too."""
+    """Whether a per-channel shift commutes with the node, at padded borders too."""
     try:
         return bool(across(model, node, {0: along(axis, shift=np.arange(channels) + 1.0)}))
     except Blocked:

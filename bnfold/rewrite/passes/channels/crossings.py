@@ -1,4 +1,4 @@
-"""How channels and their value ranges pass each kind of operator, and what it needs when some of them go."""
+"""How channels and their value ranges propagate through each operator, and how to edit it when some are pruned."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -159,7 +159,7 @@ def _slice(region: Region, node: ir.Node, x: Channels, parts: list[Array]) -> No
 
 
 def _tell_size(region: Region, node: ir.Node, y: Channels) -> None:
-    """A Reshape or a Resize may be told the number of channels, by a constant or by the Shape of some tensor."""
+    """Update the channel count in a Reshape's or Resize's target, which is a constant or comes from a Shape."""
     analysis = region.model.analysis
     if not (target := target_of(analysis, node)):
         return
@@ -178,7 +178,7 @@ def _tell_size(region: Region, node: ir.Node, y: Channels) -> None:
 
 
 def shape(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
-    """A Shape reads the number of channels. They can go only if it ends up in the target of a Reshape or a Resize."""
+    """A Shape exposes the channel count. Pruning is allowed only if it feeds just Reshape or Resize targets."""
     analysis = region.model.analysis
     axes = range(-len(analysis.shape(required(node)) or ()), 0)[attribute(node, "start") : attribute(node, "end")]
     for entry, users in copies(analysis, Entry(node.outputs[0], axes.index(x.axis))) if x.axis in axes else ():
@@ -204,7 +204,7 @@ def concat(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
     return [x._replace(range=ValueRange(np.min(lows, axis=0), np.max(highs, axis=0)))]
 
 
-# These keep the channels of their first input apart, and can be told of another number of them.
+# These do not mix the channels of their first input, and can be adapted to another channel count.
 KEEPING_CHANNELS = tagged(Tag.LAYOUT, Tag.POOL, Tag.RESIZE, Tag.REDUCTION) - {"ReduceSum"}
 KEEPING_CHANNELS |= {"Dropout", "Pad", "Slice", "Split"}
 

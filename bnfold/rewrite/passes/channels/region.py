@@ -22,7 +22,7 @@ Narrowing = Callable[[Array, Edit], None]  # given which channels are kept, adds
 
 
 class Channels(NamedTuple):
-    """One axis of a tensor. Each position has the number of the channel that it comes from."""
+    """A tensor's channel axis. `numbers` holds, for each position, the id of its channel within the region."""
 
     axis: int  # counted from the end
     numbers: Array
@@ -45,7 +45,7 @@ class Region:
     layers: dict[ir.Node, Linear] = field(default_factory=dict)
     readers: list[ir.Node] = field(default_factory=list)
     narrowings: list[Narrowing] = field(default_factory=list)
-    sizes: dict[Entry, Channels] = field(default_factory=dict)  # the numbers in shapes that count channels
+    sizes: dict[Entry, Channels] = field(default_factory=dict)  # the shape entries that hold a channel count
     size_users: dict[tuple[ir.Node, Entry], Channels] = field(default_factory=dict)  # those not yet accounted for
 
     def fresh(self, count: int) -> Array:
@@ -60,7 +60,7 @@ class Region:
         self.tie(numbers, np.full_like(numbers, PINNED))
 
     def channels(self, value: ir.Value, axis: int) -> Channels | None:
-        """A tensor's channels along an axis, or None if it is broadcast there. Any that are not followed stay."""
+        """A tensor's channels along an axis, or None if it is broadcast there. Untracked channels are pinned."""
         known, shape = self.tensors.get(value), self.model.analysis.shape(value)
         if known and known.axis == axis:
             return known

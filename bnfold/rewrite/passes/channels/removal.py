@@ -65,7 +65,7 @@ class RemoveChannels(Pass):
 
 
 class SkipConstantFilters(Pass):
-    """Where constant channels must stay, as in a residual sum, a 1x1 layer puts the others in their places."""
+    """Where constant channels must stay, as in a residual sum: computes only the rest, and a 1x1 Conv restores all."""
 
     name = "constant-filters"
     op_types = frozenset({"Conv"})
@@ -88,8 +88,8 @@ class _Reading(NamedTuple):
     """How one layer reads its input channels."""
 
     needed: Array
-    constants: Array  # the values that it must make up for if their channels go
-    carriers: Array  # the values of the constant channels, which can stand in for others before padding
+    constants: Array  # the constant parts that it must compensate for if their channels are pruned
+    carriers: Array  # in a padded layer, the values of the constant channels, which can absorb pruned ones
 
 
 def _reading(region: Region, node: ir.Node) -> _Reading:

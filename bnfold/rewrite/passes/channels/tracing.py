@@ -105,7 +105,7 @@ def _produced(model: ModelView, node: ir.Node) -> ValueRange:
 
 
 def _layers_behind_rectifiers(model: ModelView, start: ir.Value) -> list[Linear]:
-    """All that depends on a tensor's numbers. Raises Blocked if it is more than rectifiers, pools and then layers."""
+    """The layers that consume a tensor through rectifiers and pools. Raises Blocked on any other consumer."""
     layers, waiting = [], [start]
     for value in waiting:
         for node, index in reads(value):

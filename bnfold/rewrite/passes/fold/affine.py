@@ -25,7 +25,7 @@ from bnfold.rewrite.policy.int8 import Noise
 from bnfold.rewrite.policy.precision import Gains
 from bnfold.rewrite.propagate import Propagation, Pull
 
-BUDGETS = (3, 12, 48, 256)  # of nodes: the ways advance side by side, so that a short one wins over a long one
+BUDGETS = (3, 12, 48, 256)  # nodes visited per round; the propagations take turns, so that a short one wins
 _TOO_LONG = Blocked(f"more than {BUDGETS[-1]} nodes would be involved", Cause.NO_GAIN)
 
 
@@ -92,7 +92,7 @@ class FoldAffine(Pass):
         return best
 
     def _race(self, node: ir.Node, ways: Iterable[Propagation], results: Results) -> None:
-        """Advance the ways until one has finished that will do. Those that are not needed are never made."""
+        """Advance the propagations in rounds until an acceptable one finishes. They are created lazily."""
         for budget in BUDGETS:
             unfinished = []
             for way in ways:
@@ -118,7 +118,7 @@ class FoldAffine(Pass):
             return blocked.detached()
 
     def _judge(self, node: ir.Node, way: Propagation) -> Candidate:
-        """Ask each policy about a way that has turned out to be exact."""
+        """Ask each policy about a propagation that has finished, and so is exact."""
         norm = self.model.norm(node) if op(node) == BATCHNORM else None
         if self.options.adjacent_only and not _is_adjacent(node, way):
             raise Blocked("other tensors would change, which --adjacent-only rules out", Cause.OPTION)
@@ -129,7 +129,7 @@ class FoldAffine(Pass):
         return Candidate(noise, gains, edit)
 
     def _refusal(self, node: ir.Node, source: ir.Value, results: Results) -> Refusal:
-        """One way would be enough, so the obstacle that is easiest to remove is given as the cause."""
+        """Any one propagation would suffice, so the obstacle that is easiest to remove is reported as the cause."""
         obstacles, nodes, layers = [], [node], list[ir.Node]()
         for way, result in results.items():
             if isinstance(result, Candidate):  # its noise arises in these, and does not shrink as other nodes go

@@ -45,7 +45,7 @@ class DeadEnds:
         self._shifted_by: dict[ir.Value, str] = {}
 
     def after(self, visited: list[ir.Node]) -> Blocked | None:
-        """What stopped the others, if a propagation has come to where they too often went."""
+        """The cached obstacle, if a long propagation has reached a node past which many others have failed."""
         return self._obstacles.get(visited[-1]) if len(visited) > _SHORT else None
 
     def note(self, way: Propagation, obstacle: Blocked, source: ir.Value, name: str) -> Blocked:

@@ -109,7 +109,7 @@ def as_layer(branch: Branch, channels: int, axis: int) -> Linear:
 
 @dataclass
 class Group:
-    """Branches that fit one window, and what they would cost apart."""
+    """Branches that can merge into one kernel, and their total multiplications if they stay separate."""
 
     members: dict[Branch, Linear]
     window: Window

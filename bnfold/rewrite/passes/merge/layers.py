@@ -119,7 +119,7 @@ class JoinLayers(Pass):
         return Edit(replacements={chain.end: joined}, counts={"layers_joined": 1}, destinations=[host])
 
     def _time(self, layer: Linear, place: ir.Node) -> float:
-        """For each output position, if the layer read the input of this node."""
+        """The estimated cost per output position, if the layer ran on the input of `place`."""
         sizes = spatial_sizes(self.analysis.shape(required(place)), len(layer.window.axes))
         return layer.cost * border_cost(layer, sizes)
 

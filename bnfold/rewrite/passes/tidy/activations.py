@@ -75,13 +75,13 @@ class FuseHardGates(Tidying):
         return found if found and not found.transform.sizes else None
 
     def _with_previous_node(self, gate: Gate) -> Gate | None:
-        """The gate with the arithmetic before it taken in."""
+        """The gate, extended by the scalar arithmetic before it."""
         if not sole_reader(gate.x) or (node := gate.x.producer()) is None or not (found := self._uniform(node)):
             return None
         return gate._replace(x=required(node, found.operand), slope=found.transform.then(gate.slope))
 
     def _with_next_factor(self, gate: Gate) -> Gate:
-        """The gate with the factor after it taken in, unless its height is 1 already."""
+        """The gate, extended by the scalar factor after it, unless its height is 1 already."""
         found = None if self._is(gate.height, 1, gate) else self._uniform(node := sole_reader(gate.result))
         if not found or node is None or found.transform.shifts:
             return gate
@@ -106,7 +106,7 @@ class FuseHardGates(Tidying):
         )
 
     def _is(self, number: float, wanted: float, gate: Gate) -> bool:
-        """As near as the tensor's type can write it, give or take a last digit."""
+        """Whether two numbers are equal to within twice the machine epsilon of the tensor's type."""
         return math.isclose(number, wanted, rel_tol=2 * np.finfo(self.model.precision(gate.result).dtype).eps.item())
 
 

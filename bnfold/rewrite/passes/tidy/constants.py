@@ -126,7 +126,7 @@ class FoldConstants(Tidying):
 
 
 class ScalarBounds(Tidying):
-    """A Range may be given a vector of one while that is computed, but a stored one must be a scalar."""
+    """Range accepts an input of shape [1] that is computed at run time, but an initializer must be a scalar."""
 
     name = "range-bounds"
     op_types = frozenset({"Range"})

@@ -40,7 +40,7 @@ def _recut(edit: Edit, node: ir.Node, source: ir.Value, new: dict[int, Cut]) -> 
 
 
 class JoinSlices(Tidying):
-    """A Slice goes into its readers, if they are all Slices."""
+    """Merges a Slice into its consumers, if they are all Slices."""
 
     name = "slices"
     op_types = frozenset({"Slice"})

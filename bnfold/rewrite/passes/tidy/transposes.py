@@ -61,7 +61,7 @@ class CancelAcross(Tidying):
         return Edit(replacements={value: replacements[value] for value in sorted(places, key=places.__getitem__)})
 
     def _region(self, start: ir.Value, order: list[int]) -> Region:
-        """The nodes, in graph order, that are joined to a tensor and do not mind its layout."""
+        """The layout-agnostic nodes that are connected to a tensor, in graph order."""
         region, values, seen = [], [start], {start}
         for value in values:
             for node in filter(None, (value.producer(), *value.consumers())):
@@ -132,7 +132,7 @@ class UnbindFirst(Tidying):
         return Edit(replacements={value: part(index) for value, (_, index) in picks.items()})
 
     def _picks(self, node: ir.Node, rank: int) -> Picks:
-        """Empty unless a node gives nothing else: a Gather of one index, or a Split whose parts are all squeezed."""
+        """The picks of a Gather with a scalar index, or of a Split whose parts are all squeezed. Otherwise empty."""
         if op(node) not in ("Gather", "Split") or not self.model.is_editable(node):
             return {}
         axis = attribute(node, "axis", 0) % rank

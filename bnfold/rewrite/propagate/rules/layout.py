@@ -1,4 +1,4 @@
-"""Operators that only move numbers around."""
+"""Rules for data-movement operators, casts and Neg."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
