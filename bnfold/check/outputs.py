@@ -1,7 +1,6 @@
 """Comparing a model's outputs from end to end: with the original's, or with what another program computed."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -10,8 +9,9 @@ from bnfold.check.baseline import Baseline
 from bnfold.check.compare.comparison import Experiment, compare
 from bnfold.check.compare.findings import Finding, doubt, verdict
 from bnfold.check.properties import Tolerances, properties_of
-from bnfold.check.runtime import HALF_THE_CORES, Feeds, LoadFailed, RunFailed, Runtime, Tensors
+from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Runtime, Tensors
 from bnfold.check.subgraphs import Program
+from bnfold.check.workers import HALF_THE_CORES, Workers
 from bnfold.errors import CouldNotVerify
 from bnfold.files.load import ModelFile, reopen
 from bnfold.graph.analysis import Analysis
@@ -58,8 +58,8 @@ def running_optimized(
 ) -> Iterator[Callable[[], list[Tensors]]]:
     """A function that gives the candidate's outputs with the optimizer on. A small model is started right away."""
     run = partial(candidate.run_file, baseline.outputs, samples, optimize=True)
-    with ThreadPoolExecutor(1) as pool:
-        yield pool.submit(run).result if baseline.is_small else run
+    with Workers(1) as workers:
+        yield workers.submit(run).result if baseline.is_small else run
 
 
 def compare_outputs(

@@ -3,15 +3,15 @@
 import _thread
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Timer
-from typing import Any, TypeVar
+from typing import Any
 
 from bnfold import limits
 from bnfold.algebra.affine import Array
+from bnfold.check.workers import run_options
 from bnfold.errors import BadInput, BnfoldError, CouldNotVerify, root_cause
 from bnfold.files.load import ModelFile
 
@@ -19,12 +19,6 @@ Feeds = dict[str, Array]
 Tensors = dict[str, Any]  # arrays, or the lists and dicts that stand for sequences and maps
 Libraries = Iterable[str | os.PathLike[str]]
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-# Checking runs two things at a time, as onnxruntime alone keeps only one core busy while it loads a model or runs
-# a BatchNorm. It and numpy release the GIL.
-HALF_THE_CORES = max((os.cpu_count() or 1) // 2, 1)
 _SILENT = 4  # onnxruntime need not log its errors, since it raises them too
 
 
@@ -96,10 +90,8 @@ class Session:
     native: Any
 
     def run(self, feeds: Feeds, names: Sequence[str] | None = None) -> Tensors:
-        from onnxruntime import RunOptions
-
         names = names or [output.name for output in self.native.get_outputs()]
-        options = RunOptions()
+        options = run_options()
         options.log_severity_level = _SILENT
         watchdog = Timer(limits.RUN_SECONDS, setattr, (options, "terminate", True))
         # `Timer.start` waits until the thread runs, which can take longer than a small model does.
@@ -112,13 +104,6 @@ class Session:
             raise RunFailed(f"onnxruntime cannot run {self.name}: {_explain(error)}") from None
         finally:
             watchdog.cancel()
-
-
-def two_at_a_time(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    if len(items) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(function, items))
 
 
 def _explain(error: Exception) -> str:

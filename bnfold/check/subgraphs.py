@@ -10,10 +10,11 @@ import onnx
 from onnx import helper
 
 from bnfold.check.properties import TensorProperties
-from bnfold.check.runtime import HALF_THE_CORES, Feeds, Runtime, Tensors, two_at_a_time
+from bnfold.check.runtime import Feeds, Runtime, Tensors
+from bnfold.check.workers import HALF_THE_CORES, two_at_a_time
 from bnfold.files import wire
 from bnfold.files.load import ModelFile
-from bnfold.files.structure import graphs_of
+from bnfold.files.structure import Body, graphs_of
 from bnfold.graph.operators import Tag, tagged
 
 Edit = Callable[[onnx.ModelProto], Feeds]  # changes a subgraph's model, and returns the inputs that it has added
@@ -76,21 +77,23 @@ class Subgraph:
     def computed(self) -> list[str]:
         return [name for node in self.nodes for name in node.output if name]
 
-    def run(self, samples: Sequence[Tensors], edit: Edit | None = None, in_background: bool = False) -> list[Tensors]:
-        """The outputs on each sample. A tensor that is both an input and computed is read from the sample.
+    def run(self, samples: Sequence[Tensors], edit: Edit | None = None) -> list[Tensors]:
+        """The outputs on each sample. A tensor that is both an input and computed is read from the sample."""
+        return two_at_a_time(self.open(samples, HALF_THE_CORES if len(samples) > 1 else 0, edit), samples)
 
-        It uses all cores, or half of them if it runs `in_background`.
-        """
+    def open(self, samples: Sequence[Tensors], threads: int, edit: Edit | None = None) -> Callable[[Tensors], Tensors]:
+        """A function that runs the subgraph on any of these samples."""
         if not self.outputs:
-            return [{} for _ in samples]
-        threads = HALF_THE_CORES if in_background or len(samples) > 1 else 0
-        each = map if in_background else two_at_a_time
-        if self.program.is_random:  # each sample gets a new session, which restarts the seeds
-            return list(each(lambda sample: self._open([sample], edit, threads)(sample), samples))
-        return list(each(self._open(samples, edit, threads), samples))
+            return lambda _sample: {}
+        if self._is_random():  # each sample gets a new session, which restarts the seeds
+            return lambda sample: self._open([sample], edit, threads)(sample)
+        return self._open(samples, edit, threads)
+
+    def _is_random(self) -> bool:
+        functions = self.program.parsed.proto.functions
+        return self.program.is_random and bool(_random_nodes(onnx.GraphProto(node=self.nodes), *functions))
 
     def _open(self, samples: Sequence[Tensors], edit: Edit | None, threads: int) -> Callable[[Tensors], Tensors]:
-        """A function that runs the subgraph on any of these samples."""
         program = self.program
         # Large weights are fed like inputs. As initializers, they would be copied three times on the way to a session.
         source, large = program.parsed
@@ -140,12 +143,15 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     return [name for name in names if name]
 
 
+def _random_nodes(*bodies: Body) -> list[onnx.NodeProto]:
+    nodes = (node for body in graphs_of(*bodies) for node in body.node)
+    drawing = tagged(Tag.RANDOM)
+    return [node for node in nodes if node.op_type in drawing or (node.op_type == "Dropout" and node.input[2:])]
+
+
 def _seed(model: onnx.ModelProto) -> bool:
     """Give every random node a seed, so that two models draw the same numbers. Returns whether there are any."""
-    nodes = (node for body in graphs_of(model.graph, *model.functions) for node in body.node)
-    drawing = [
-        node for node in nodes if node.op_type in tagged(Tag.RANDOM) or (node.op_type == "Dropout" and node.input[2:])
-    ]
+    drawing = _random_nodes(model.graph, *model.functions)
     for node in drawing:
         if all(attribute.name != "seed" for attribute in node.attribute):
             node.attribute.append(helper.make_attribute("seed", 1 if node.op_type == "Dropout" else 1.0))

@@ -43,10 +43,12 @@ def rewrite(
         report, file = attempt.write(attempt.optimize(), draft)
         return _require_all(report, options), file
 
-    baseline, notes = _prepare_with_baseline(attempt, checking)
-    job = _Job(document.file, options, baseline, draft)
+    baseline = Baseline(document, attempt.analysis, checking)
     left_out: list[Fault] = []
-    result = job.finish(attempt, left_out)
+    with baseline.running_ahead():
+        baseline, notes = _prepare(attempt, baseline, checking)
+        job = _Job(document.file, options, baseline, draft)
+        result = job.finish(attempt, left_out)
     for number in range(_MOST_ROUNDS):
         if not result.faults:
             break
@@ -170,11 +172,9 @@ class _Job:
         return [Fault(f.reason, [f.suspects[span.start]]) for f, span in zip(searched, spans, strict=True)] + certain
 
 
-def _prepare_with_baseline(attempt: _Attempt, checking: Checking) -> tuple[Baseline, tuple[str, ...]]:
-    """The baseline is the original, unless onnxruntime can load only its conversion to a later opset."""
+def _prepare(attempt: _Attempt, baseline: Baseline, checking: Checking) -> tuple[Baseline, tuple[str, ...]]:
+    """The baseline stays, unless onnxruntime can load only the original's conversion to a later opset."""
     document, opset = attempt.document, attempt.analysis.opset
-    baseline = Baseline(document, attempt.analysis, checking)
-    baseline.run_ahead()
     attempt.prepare()
     if not opset < _OLDEST_OPSET <= attempt.analysis.opset or checking.runtime.loads(document.file):
         return baseline, ()

@@ -13,8 +13,9 @@ from bnfold.check.compare.difference import Difference, mean_error
 from bnfold.check.compare.findings import ROUGH, Finding
 from bnfold.check.compare.noise import add_noise
 from bnfold.check.properties import Tolerances
-from bnfold.check.runtime import LoadFailed, RunFailed, Tensors, two_at_a_time
+from bnfold.check.runtime import LoadFailed, RunFailed, Tensors
 from bnfold.check.subgraphs import Subgraph
+from bnfold.check.workers import two_at_a_time
 from bnfold.reports.verify import Comparison, Role
 
 _MARGIN = 4  # how many times further than noise a difference may go

@@ -27,7 +27,7 @@ class Difference:
         lengths = zip(*(array.shape for array in arrays), strict=True) if needs_channels else ()
         self._axes = {axis: each[0] for axis, each in enumerate(lengths) if each[0] > 1 and len(set(each)) == 1}
         sizes = np.array([self._maxima(np.abs(array)) if is_float else np.ones(1) for array in arrays])
-        self._is_plain = is_float and sizes.max() < -_MASK  # so there is no NaN, infinity or mask to look for
+        self._is_plain = is_float and all(map(_is_plain, arrays, sizes[:, 0]))
         if is_float and not self._is_plain:
             sizes = np.array([self._maxima(_magnitudes(array)) for array in arrays])
         self.gaps = np.array([self.largest_gaps(a, b) for a, b in zip(wanted, got, strict=True)])
@@ -74,6 +74,10 @@ def mean_error(wanted: Any, got: Any) -> float:
     if _layout(wanted) != _layout(got):
         return 1.0
     wanted, got = as_array(wanted), as_array(got)
+    if wanted.dtype.kind == "f" and wanted.size:
+        magnitudes, gap = np.abs(wanted), float(_distances(wanted, got).mean(dtype=np.float64))
+        if math.isfinite(gap) and _is_plain(wanted, float(magnitudes.max())):
+            return gap / (float(magnitudes.mean(dtype=np.float64)) or 1.0)
     if not (gaps := _gaps(wanted, got)).any():
         return 0.0
     size = (float(_magnitudes(wanted).mean(dtype=np.float64)) if wanted.dtype.kind == "f" else 0.0) or 1.0
@@ -100,6 +104,11 @@ def _layout(value: Any) -> object:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype
     return [_layout(item) for item in value] if isinstance(value, list) else list(value or ())
+
+
+def _is_plain(array: Array, size: float) -> bool:
+    """A quick proof that it holds no NaN, infinity or mask. `size` is its largest magnitude."""
+    return size < -_MASK or (math.isfinite(size) and size <= _MASK_RATIO * float(array.max()))
 
 
 def _gaps(wanted: Array, got: Array) -> Array:

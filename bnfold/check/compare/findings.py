@@ -35,7 +35,7 @@ class Finding:
     ) -> Self:
         """`values` are the original's, on the samples that count."""
         arrays = [array.ravel() for array in map(as_array, values) if array.size]
-        is_nan = bool(arrays) and all(array.dtype.kind == "f" and not np.isfinite(array).any() for array in arrays)
+        is_nan = bool(arrays) and not any(map(_has_number, arrays))
         is_blank = is_nan or not arrays
         is_judged = comparison.role != "boundary" and not is_blank
         varies = is_judged and _varies(arrays)
@@ -62,6 +62,10 @@ class Finding:
         else:
             cause = "was empty" if self.is_blank else "was constant"
         return f"the output '{self.comparison.tensor}' {cause}"
+
+
+def _has_number(array: Array) -> bool:
+    return array.dtype.kind != "f" or bool(np.isfinite(array[0]) or np.isfinite(array).any())
 
 
 def _is_padding(arrays: list[Array]) -> bool:

@@ -10,8 +10,7 @@ from bnfold.check.baseline import Baseline
 from bnfold.check.compare.comparison import Experiment, compare
 from bnfold.check.compare.difference import as_array
 from bnfold.check.compare.findings import Finding
-from bnfold.check.inputs.feeder import Sample
-from bnfold.check.runtime import Tensors
+from bnfold.check.runtime import Feeds, Tensors
 from bnfold.check.subgraphs import Partitions, Program
 from bnfold.reports.verify import Role
 
@@ -28,7 +27,7 @@ class InnerResults:
 def compare_in_partitions(
     baseline: Baseline,
     other: Program,
-    accepted: list[Sample],
+    samples: list[Feeds],
     shared: Collection[str],
     cut_tensors: Collection[str],
     watched: Collection[str],
@@ -38,7 +37,6 @@ def compare_in_partitions(
     The tensors in `watched` are the other model's own, and must not overflow.
     """
     properties, results = baseline.properties, InnerResults()
-    samples = [sample.feeds for sample in accepted]
     given = {name for name in shared if properties[name].is_array and not properties[name].is_constant}
     ordered = [name for name in properties if name in cut_tensors]
     singles = Partitions(other, [[name] for name in ordered], properties, given).subgraphs
@@ -47,7 +45,7 @@ def compare_in_partitions(
     theirs = Partitions(other, groups, properties, given)
     needs = [[name for name in subgraph.inputs if name in given] for subgraph in theirs.subgraphs]
     targets = [names + needed for names, needed in zip(groups, needs, strict=True)]
-    ours = Partitions(baseline.program, [*targets, baseline.outputs], properties, known=baseline.known(accepted))
+    ours = Partitions(baseline.program, [*targets, baseline.outputs], properties, known=baseline.known())
     # The noise experiment must cover the same nodes as the other model does, wherever the run ahead has stopped.
     private = ours.known - given
 

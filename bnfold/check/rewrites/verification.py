@@ -45,31 +45,32 @@ def check(
 def _check(
     baseline: Baseline, file: ModelFile, rewrites: Sequence[Rewrite], cut_tensors: CutTensors, accepted: list[Sample]
 ) -> tuple[VerifyReport, list[Fault]]:
-    samples, other = [sample.feeds for sample in accepted], Program(file, baseline.runtime)
-    is_converted = other.opset != baseline.program.opset
-    shared = {name for name in (*other.computed, *other.weights) if name in baseline.program.computed}
-    shared = {name for name in shared if baseline.properties[name].is_array} | set(baseline.outputs)
-    suspects = partial(cut_tensors.suspects, rewrites=rewrites, shared=shared)
-
     # A deep network can amplify the rounding of an extreme sample without bound, so end to end those are left out.
     usual = [number for number, sample in enumerate(accepted) if not sample.is_extreme] or [0]
-    candidate, usual_samples = Candidate(file, baseline.runtime), [samples[number] for number in usual]
-
-    # Each rewrite by itself. onnxruntime computes float16 in float32, so only a fetched tensor shows an overflow.
-    has_half = any(each.dtype == ir.DataType.FLOAT16 for each in baseline.properties.values())
-    watched = {str(value.name): rewrite for rewrite in rewrites if has_half for value in rewrite.rescaled}
+    samples, candidate = [sample.feeds for sample in accepted], Candidate(file, baseline.runtime)
+    usual_samples = [samples[number] for number in usual]
     with running_optimized(baseline, candidate, usual_samples) as optimized:
-        inner = compare_in_partitions(baseline, other, accepted, shared, set(cut_tensors.of(rewrites, shared)), watched)
-    del other  # onnxruntime may be about to load the whole file
-    faults = [Fault("failed its check by overflowing float16", [watched[name]]) for name in set(inner.overflows)]
-    for each in (finding.comparison for finding in inner.findings if not finding.comparison.passed):
-        reason = f"failed its check at '{each.tensor}', with an error of {each.error:.1e}"
-        faults.append(Fault(reason, suspects(each.tensor)))
-    if faults:
-        return verdict(inner.findings, samples), faults
+        other = Program(file, baseline.runtime)
+        is_converted = other.opset != baseline.program.opset
+        shared = {name for name in (*other.computed, *other.weights) if name in baseline.program.computed}
+        shared = {name for name in shared if baseline.properties[name].is_array} | set(baseline.outputs)
+        suspects = partial(cut_tensors.suspects, rewrites=rewrites, shared=shared)
 
-    # All of them together.
-    whole = _compare_whole(baseline, candidate, usual_samples, [inner.outputs[number] for number in usual], optimized)
+        # Each rewrite by itself. onnxruntime computes float16 in float32, so only a fetched tensor shows an overflow.
+        has_half = any(each.dtype == ir.DataType.FLOAT16 for each in baseline.properties.values())
+        watched = {str(value.name): rewrite for rewrite in rewrites if has_half for value in rewrite.rescaled}
+        inner = compare_in_partitions(baseline, other, samples, shared, set(cut_tensors.of(rewrites, shared)), watched)
+        del other  # onnxruntime may be about to load the whole file
+        faults = [Fault("failed its check by overflowing float16", [watched[name]]) for name in set(inner.overflows)]
+        for each in (finding.comparison for finding in inner.findings if not finding.comparison.passed):
+            reason = f"failed its check at '{each.tensor}', with an error of {each.error:.1e}"
+            faults.append(Fault(reason, suspects(each.tensor)))
+        if faults:
+            return verdict(inner.findings, samples), faults
+
+        # All of them together.
+        wanted = [inner.outputs[number] for number in usual]
+        whole = _compare_whole(baseline, candidate, usual_samples, wanted, optimized)
     findings = inner.findings + whole
     blank_outputs = [finding for finding in whole if finding.needs_evidence and finding.is_blank]
     notes = [f"{each.lack}, so each rewrite before it was checked by itself" for each in blank_outputs if rewrites]
