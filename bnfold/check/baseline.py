@@ -12,7 +12,7 @@ from bnfold.check.properties import Tolerances, check_tolerance, properties_of
 from bnfold.check.runtime import Feeds, LoadFailed, RunFailed, Runtime, Tensors
 from bnfold.check.subgraphs import Program, Subgraph
 from bnfold.check.user_inputs import ArraysLike, ShapesLike
-from bnfold.check.workers import HALF_THE_CORES, Workers
+from bnfold.check.workers import HALF_THE_CORES, SMALL_MODEL_BYTES, Workers
 from bnfold.errors import CheckFailed
 from bnfold.files.load import Document
 from bnfold.graph.analysis import Analysis
@@ -21,7 +21,6 @@ from bnfold.graph.operators import Tag, tagged
 
 T = TypeVar("T")
 
-_SMALL_BYTES = 2**27  # larger models do one thing at a time, to save memory
 _AHEAD_NUMBERS = 2**25  # in the tensors that are computed ahead, over all samples
 
 
@@ -57,7 +56,7 @@ class Baseline:
         self.tolerances = Tolerances(self.properties, checking.tolerance)
         self._feeder = Feeder(graph, analysis, checking.input_shapes, checking.inputs, checking.seed, more_thresholds)
         self._thorough = thorough
-        self.is_small = self.file.size <= _SMALL_BYTES
+        self.is_small = self.file.size <= SMALL_MODEL_BYTES
         # Finding out which samples the original accepts takes a session and a run more, so a guess is tried without.
         self._trusts_guess = not self._feeder.may_be_refused
         self._starting: Future[None] | None = None

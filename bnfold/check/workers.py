@@ -14,6 +14,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 HALF_THE_CORES = max((os.cpu_count() or 1) // 2, 1)
+SMALL_MODEL_BYTES = 2**27  # larger ones are loaded one at a time, to save memory
 
 _this_thread = threading.local()
 

@@ -62,7 +62,7 @@ def test_an_original_that_takes_any_size_runs_in_one_session(monkeypatch):
 
 @pytest.mark.parametrize("small_bytes", [0, 2**27])
 def test_an_original_that_refuses_odd_sizes_is_checked_on_others(monkeypatch, small_bytes):
-    monkeypatch.setattr("bnfold.check.baseline._SMALL_BYTES", small_bytes)
+    monkeypatch.setattr("bnfold.check.baseline.SMALL_MODEL_BYTES", small_bytes)
     report = bnfold.fold(build(lambda g: g.SpaceToDepth(g.bn(g.conv(g.input(1, 6, "height", "width"))), blocksize=2)))
     assert not report.kept and not report.notes
     assert len({shapes["x0"] for shapes in report.verification.input_shapes}) == 2

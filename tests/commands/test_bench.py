@@ -9,8 +9,8 @@ from graphs import build, conv_bn, ort, save
 
 import bnfold
 from bnfold.check.runtime import Runtime
-from bnfold.commands.timing import runner
-from bnfold.commands.timing.providers import CPU, Provider
+from bnfold.commands.timing import race, runner
+from bnfold.commands.timing.providers import CPU, Provider, ProviderRuntime
 from bnfold.commands.timing.race import summarize
 from bnfold.files.load import load
 
@@ -71,6 +71,15 @@ def test_a_noisy_gate_measures_until_it_can_tell(cli, model, monkeypatch, tmp_pa
     other = save(build(conv_bn), tmp_path / "other.onnx")
     assert cli("bench", model, other, "--min-speedup", 1).exit_code == status
     assert len(blocks) > 10
+
+
+def test_equal_models_do_not_fail_a_gate_by_chance(monkeypatch):
+    rng, runner = np.random.default_rng(0), SimpleNamespace(session=None, on_device=False)
+    monkeypatch.setattr(race, "_start", lambda *_: [runner, runner])
+    monkeypatch.setattr(race, "nodes_by_provider", lambda _: {})
+    monkeypatch.setattr(race, "_time_block", lambda _: np.exp(rng.normal(0, 0.06, (1, 2))))
+    for _ in range(100):
+        race.require_speedup(race.race([], ProviderRuntime(), min_speedup=1), 1, None)
 
 
 def test_a_gate_that_cannot_tell_does_not_pass(cli, model, monkeypatch, tmp_path):

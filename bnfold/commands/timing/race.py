@@ -11,7 +11,8 @@ import numpy as np
 
 from bnfold.algebra.affine import Array
 from bnfold.check.runtime import Feeds
-from bnfold.commands.timing.providers import ProviderRuntime, nodes_by_provider
+from bnfold.check.workers import SMALL_MODEL_BYTES, two_at_a_time
+from bnfold.commands.timing.providers import CPU, ProviderRuntime, nodes_by_provider
 from bnfold.commands.timing.runner import Runner
 from bnfold.errors import BadInput, CheckFailed, CouldNotVerify
 from bnfold.files.load import ModelFile
@@ -21,6 +22,7 @@ _log = logging.getLogger("bnfold")
 
 _NOISE = 1.02  # smaller differences do not repeat from one process to the next
 _SHORTFALL = 1.05  # a gate passes once a shortfall this large is ruled out, so that equal models pass a gate of 1
+_CAUTION = 2  # how many times its usual margin the interval must miss a gate by, for the gate to fail
 
 # Two sessions of one model differ by a percent or so, depending on where their memory lies. So each block of runs
 # has sessions of its own, and the confidence interval is taken over the blocks.
@@ -47,7 +49,7 @@ def require_speedup(timing: Timing, min_speedup: float | None, report: object) -
     if min_speedup is None or (reached := _reaches(timing, min_speedup)):
         return
     if reached is None:
-        low, high = timing.interval
+        low, high = _gate_interval(timing)
         raise CouldNotVerify(
             f"the timings are too noisy for --min-speedup {min_speedup:g}: the speed-up is between {low:.2f}x and"
             f" {high:.2f}x. Try again on a quieter machine",
@@ -58,10 +60,16 @@ def require_speedup(timing: Timing, min_speedup: float | None, report: object) -
 
 def _reaches(timing: Timing, min_speedup: float) -> bool | None:
     """None if the interval is too wide to tell."""
-    low, high = timing.interval
+    low, high = _gate_interval(timing)
     if high * _NOISE < min_speedup:
         return False
     return True if low * _SHORTFALL >= min_speedup else None
+
+
+def _gate_interval(timing: Timing) -> tuple[float, float]:
+    """A gate looks after every block, so a 95% interval would fail equal models in up to one run of twenty."""
+    low, high = timing.interval
+    return low, timing.speedup * (high / timing.speedup) ** _CAUTION
 
 
 def race(contestants: Sequence[Contestant], runtime: ProviderRuntime, min_speedup: float | None = None) -> Timing:
@@ -71,7 +79,7 @@ def race(contestants: Sequence[Contestant], runtime: ProviderRuntime, min_speedu
         _log.info("timing with the optimizer %s (block %d)", "on" if runtime.optimize else "off", number)
         order = 1 if number % 2 else -1
         runners: list[Runner] = []  # frees the last block's sessions before the next ones are built
-        runners += (Runner(runtime.open(each.file), each.feeds) for each in contestants[::order])
+        runners += _start(contestants[::order], runtime)
         blocks.append(_time_block(runners)[:, ::order])
         if number < _FEWEST_BLOCKS:
             continue
@@ -95,12 +103,23 @@ def _has_clear_verdict(timing: Timing) -> bool:
     return timing.verdict != "no measurable difference" or 1 / _NOISE <= low <= high <= _NOISE
 
 
+def _start(contestants: Sequence[Contestant], runtime: ProviderRuntime) -> list[Runner]:
+    """Load and warm up the models, which for a deep one takes longer than timing it."""
+
+    def start(contestant: Contestant) -> Runner:
+        runner = Runner(runtime.open(contestant.file), contestant.feeds)
+        deadline = time.perf_counter() + _WARM_UP_SECONDS
+        while time.perf_counter() < deadline:  # after its first run, onnxruntime needs one more to lay out its memory
+            runner.run()
+        return runner
+
+    if runtime.on.name == CPU and all(each.file.size <= SMALL_MODEL_BYTES for each in contestants):
+        return two_at_a_time(start, contestants)
+    return list(map(start, contestants))
+
+
 def _time_block(runners: list[Runner]) -> Array:
     """Milliseconds [round, model]. The models take turns, so that a busy machine disturbs both alike."""
-    for runner in runners:  # after its first run, onnxruntime needs one more to lay out its memory
-        deadline = time.perf_counter() + _WARM_UP_SECONDS
-        while time.perf_counter() < deadline:
-            runner.run()
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _BLOCK_SECONDS
     while len(rounds) < _ROUNDS.start or (len(rounds) < _ROUNDS.stop and time.perf_counter() < deadline):
