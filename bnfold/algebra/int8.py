@@ -9,12 +9,11 @@ import math
 
 import numpy as np
 
-from bnfold.algebra.affine import Affine, Array, median
+from bnfold.algebra.affine import Affine, Array
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.norm import Norm
 
 _REACH = 4.0  # standard deviations from the mean to the largest value
-_MOST_EQUALIZING = 4  # a larger factor would only move the imbalance from the weights to the activations
 _ROWS = 32  # output channels sampled from each group
 
 
@@ -66,16 +65,6 @@ def tensor_loss(norm: Norm, transform: Affine) -> float:
     old, new = norm.input_statistics, norm.input_statistics.then(transform)
     growth = _span(new.scale, new.shift) / _span(old.scale, old.shift)
     return _rescaling_loss(growth, transform.scale.ravel(), _importance(norm))
-
-
-def equalizing_scale(first: Linear, second: Linear) -> Array:
-    """For the channels between two layers, so that each has the same range in the weights of both."""
-    weights = np.multiply(second.weights.read(), second.factor(), dtype=np.float32)
-    columns = np.abs(weights, out=weights).max(1).reshape(second.inputs, -1).max(1)
-    scale = np.sqrt(columns / (first.weights.peaks * abs(first.out_scale)))
-    is_alive = np.isfinite(scale) & (scale > 0)
-    typical = median(scale[is_alive]) if is_alive.any() else 1
-    return np.where(is_alive, np.clip(scale / typical, 1 / _MOST_EQUALIZING, _MOST_EQUALIZING), 1)
 
 
 def _importance(norm: Norm) -> Array:

@@ -29,6 +29,7 @@ class Options:
     keep: tuple[str, ...] = option((), "Leave nodes with such a name alone. Repeatable.", metavar="GLOB")
     skip: tuple[str, ...] = option((), "Leave out this pass. Repeatable.", metavar="PASS")
     float_only: bool = option(False, "Also make the folds that would hurt int8 quantization.")
+    equalize: bool = option(False, "Even out the channels' ranges, for a per-tensor quantizer.")
     as_conv: bool = option(False, "Write each BatchNorm that stays as a depthwise 1x1 Conv.")
     expand_weights: bool = option(False, "Store computed weights in full, even if the file grows.")
     require_all: bool = option(False, "Exit with 1 if any BatchNorm stays. Implies --float-only.")

@@ -6,7 +6,7 @@ from bnfold.errors import BadInput
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.passes.base import Pass
 from bnfold.rewrite.passes.channels.removal import RemoveChannels, SkipConstantFilters
-from bnfold.rewrite.passes.equalize import Equalize
+from bnfold.rewrite.passes.equalize import EqualizeAll, EqualizeMerged
 from bnfold.rewrite.passes.fold.affine import AsConv, FoldAffine
 from bnfold.rewrite.passes.fold.channel_order import FoldChannelOrder
 from bnfold.rewrite.passes.merge.layers import JoinLayers, MergeBranches
@@ -61,8 +61,10 @@ def stages(options: Options) -> list[list[type[Pass]]]:
     }
     shrinking = folding | dict.fromkeys([RemoveChannels, PoolFirst, ResizeLast, JoinLayers], options.shrink)
     finishing = shrinking | {SkipConstantFilters: options.shrink, SequenceAlongWidth: options.tidy}
-    targeting = {Equalize: options.merge and not options.float_only, AsConv: options.as_conv}
-    return [[kind for kind, is_on in stage.items() if is_on] for stage in (folding, shrinking, finishing, targeting)]
+    targeting = {EqualizeMerged: options.merge and not options.float_only, AsConv: options.as_conv}
+    equalizing = {EqualizeAll: options.equalize}  # first, while the BatchNorms still hold their statistics
+    in_order = (equalizing, folding, shrinking, finishing, targeting)
+    return [[kind for kind, is_on in stage.items() if is_on] for stage in in_order]
 
 
 def pass_names() -> list[str]:
