@@ -76,7 +76,10 @@ def stdout_kept_clean() -> Iterator[None]:
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """On a terminal, show the latest log message, with a progress bar if its record has `done` and `total`."""
+    """On a terminal, show the latest log message, with a progress bar if its record has `done` and `total`.
+
+    Later messages appear as steps of that one, until a record has another `total`. One of None takes the bar away.
+    """
     if not sys.stderr.isatty():
         yield
         return
@@ -92,9 +95,12 @@ def progress() -> Iterator[None]:
             message = printable(record.getMessage())
             if total := getattr(record, "total", None):
                 display.columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), step)
-                display.update(task, completed=vars(record)["done"], total=total, model=f"{message}: ")
+                display.update(task, completed=vars(record)["done"], total=total, model=message, description="")
+            elif hasattr(record, "total"):
+                display.columns = (SpinnerColumn(), step)
+                display.update(task, model="", description=message)
             else:
-                display.update(task, description=message)
+                display.update(task, description=f": {message}" if display.tasks[0].fields["model"] else message)
 
     logger, handler = logging.getLogger("bnfold"), Steps()
     logger.setLevel(logging.INFO)

@@ -144,7 +144,9 @@ def _timed(
     timing = race([Contestant(original, feeds), Contestant(result, feeds)], one_thread, least)
     report = replace(report, timing=timing)
     if timing.speedup < 1 and timing.verdict == "slower":
-        slower = f"int8 is slower than float on this CPU, at {timing.speedup:.2f}x: it only makes the file smaller"
+        slower = (
+            f"int8 is slower than float on this CPU, at {timing.speedup:.2f}x. For speed, use `bnfold fold` instead"
+        )
         report = replace(report, notes=(slower, *report.notes))
     require_speedup(timing, least, report)
     return report

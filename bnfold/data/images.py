@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from PIL import Image, ImageOps
 from bnfold.errors import BadInput
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
-_LONGEST_SIDE = 640  # of a photo, where the model leaves its size open
+_LONGEST_SIDE = 640  # of a photo, where the model's height and width are dynamic
 _STRIDE = 32  # most networks need a multiple of it
 
 
@@ -37,6 +38,12 @@ class Layout:
                 return cls(channels, -1, height, width)
         shape = ", ".join(str(size or "?") for size in sizes)
         raise BadInput(f"the input '{name}' has the shape [{shape}], which is no batch of images with 1 or 3 channels")
+
+    def arranged(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """A batch of images, with its channels moved to the model's axis if they plainly are at the other end."""
+        other_axis = -1 if self.channel_axis == -3 else -3
+        is_misplaced = pixels.shape[self.channel_axis] != self.channels == pixels.shape[other_axis]
+        return np.moveaxis(pixels, other_axis, self.channel_axis) if is_misplaced else pixels
 
     def size_for(self, width: int, height: int) -> tuple[int, int]:
         """A dynamic side keeps the photo's proportions."""
@@ -74,21 +81,26 @@ class PixelScale:
         return np.moveaxis(np.asarray(scaled, np.float32), -1, layout.channel_axis)
 
 
-def find_photos(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The photos in a folder and below it, going by their content, and the other files that are not hidden."""
-    photos: list[Path] = []
-    others: list[Path] = []
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
-            (photos if _is_photo(path) else others).append(path)
-    return photos, others
+def visible_files(folder: Path) -> list[Path]:
+    """The files in a folder and below it that are not hidden, in a fixed order. Links to folders are followed once."""
+    files: list[Path] = []
+    visited: set[Path] = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in visited)
+        files += (Path(parent, name) for name in names if name[0] != "." and Path(parent, name).is_file())
+    return sorted(files)
 
 
 def read_photo(path: Path, layout: Layout) -> NDArray[np.uint8]:
+    with Image.open(path, formats=_FORMATS) as image:
+        return pixels_of(image, layout)
+
+
+def pixels_of(image: Image.Image, layout: Layout) -> NDArray[np.uint8]:
     """Upright, and stretched to the model's size."""
-    with Image.open(path, formats=_FORMATS) as stored:
-        image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I;16"):  # converting would clip it
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # converting would turn all that is above 255 white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise ValueError("its pixels have 32 bits, whose scale is not known")
@@ -96,9 +108,12 @@ def read_photo(path: Path, layout: Layout) -> NDArray[np.uint8]:
     return np.moveaxis(np.atleast_3d(np.asarray(image)), -1, layout.channel_axis)
 
 
-def _is_photo(path: Path) -> bool:
+def is_photo(path: Path) -> bool:
+    """Going by its content, whatever its name."""
     try:
         Image.open(path, formats=_FORMATS).close()
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except Image.DecompressionBombError:  # reading it will say that it is too large
+        return True
+    except (OSError, ValueError):
         return False
     return True

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Affine, Array, along
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.linear import Linear
-from bnfold.graph.nodes import attribute, op, required
+from bnfold.graph.nodes import attribute, has_other_results, op, required, sole_reader
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import ModelView
 from bnfold.rewrite.propagate import across
@@ -30,8 +30,17 @@ class Link(NamedTuple):
     given: Array
 
 
+def gated_result(node: ir.Node) -> ir.Value | None:
+    """The result of `x * gate(x)`, if the node is a HardSwish or the Sigmoid of a SiLU."""
+    if op(node) == "HardSwish":
+        return node.outputs[0]
+    product = sole_reader(node.outputs[0]) if op(node) == "Sigmoid" else None
+    is_silu = product is not None and op(product) == "Mul" and required(node) in product.inputs
+    return product.outputs[0] if product is not None and is_silu else None
+
+
 class Channels:
-    """It holds the computed float32 tensors of the main graph whose number of channels is known."""
+    """The channels of the main graph's tensors. A tensor is `in` it if it is computed, float32, and of known width."""
 
     def __init__(self, view: ModelView, graph: ir.Graph) -> None:
         self._view = view
@@ -41,6 +50,9 @@ class Channels:
         layers = {node: layer for node in graph if (layer := self._read_layer(node))}
         for node, layer in layers.items():
             self._assign(required(node), layer.axis)
+        for node in graph:
+            if op(node) == "LayerNormalization":
+                self._assign(node.outputs[0], -1)
         for value in graph.inputs:
             self._assign(value)
         for node in graph:
@@ -51,6 +63,7 @@ class Channels:
                     self.links[node] = self._trace(node)
             for value in node.outputs:
                 self._assign(value, self._inherited_axis(node, value))
+        self.norms = set(filter(self._is_layer_norm, graph))  # they can take in any scale on their result
 
     def __contains__(self, value: ir.Value) -> bool:
         return value in self._axes
@@ -63,6 +76,10 @@ class Channels:
         count = (self._view.analysis.shape(value) or ())[self._axes[value]]
         assert isinstance(count, int)
         return count
+
+    def are_alike(self, *values: ir.Value) -> bool:
+        """Whether all have as many channels, on the same axis."""
+        return all(value in self for value in values) and len({(self.axis(x), self.count(x)) for x in values}) == 1
 
     def _assign(self, value: ir.Value, axis: int | None = None) -> None:
         """The first axis that a tensor is given stays. By default it is the one after the batch's."""
@@ -83,6 +100,14 @@ class Channels:
                 return self._view.layer(node)
         return None
 
+    def _is_layer_norm(self, node: ir.Node) -> bool:
+        """Whether it is one with a constant weight, and perhaps a bias, for each channel of its result."""
+        if op(node) != "LayerNormalization" or self._axes.get(node.outputs[0]) != -1 or has_other_results(node):
+            return False
+        parameters = [self._view.analysis.constant(value) for value in node.inputs[1:] if value]
+        shape = (self.count(node.outputs[0]),)
+        return self._view.is_editable(node) and all(each is not None and each.shape == shape for each in parameters)
+
     def _note_layer(self, node: ir.Node, layer: Linear) -> None:
         self._assign(node.outputs[0], layer.axis)
         if self._axes.get(required(node)) == self._axes.get(node.outputs[0]) == layer.axis:
@@ -90,13 +115,15 @@ class Channels:
 
     def _trace(self, node: ir.Node) -> list[Link]:
         links: list[Link] = []
+        result = gated_result(node)
         for index in self._data_inputs(node):
             source = node.inputs[index]
             if source is None or source not in self:
                 raise Blocked("has an input without channels")
             labels = along(self.axis(source), np.arange(self.count(source)) + _FIRST_LABEL)
-            # In int8, HardSwish is written as x * gate(x), and only the gate needs the scale undone.
-            arrived = {0: labels} if op(node) == "HardSwish" else across(self._view, node, {index: labels})
+            if result:  # in int8 the scale passes through x, and only the gate needs it undone
+                return [self._link(source, result, labels)]
+            arrived = across(self._view, node, {index: labels})
             links += (self._link(source, node.outputs[output], each) for output, each in arrived.items())
         if not links:
             raise Blocked("takes the scale in")
@@ -107,7 +134,7 @@ class Channels:
             return range(len(node.inputs))
         if op(node) not in ("Mul", "Div"):
             return range(min(len(node.inputs), 1))
-        # Only a gate counts, which is smaller than the data. Runtimes fuse x * Sigmoid(x), so that stays as it is.
+        # Of two factors, the scale passes through the larger. The other must be a gate, as in squeeze-and-excite.
         sizes = [sum(n != 1 for n in self._view.analysis.shape(required(node, index)) or ()) for index in (0, 1)]
         return [sizes.index(max(sizes))] if op(node) == "Mul" and sizes[0] != sizes[1] else []
 

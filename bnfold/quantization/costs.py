@@ -49,10 +49,13 @@ _FEW_CHANNELS = 1.6  # and for under 64: 3x3 on 32 channels of 112x112 takes 64 
 _ELEMENT = {
     Kind.ADD: Time(0.08, 0.13),
     Kind.GATE: Time(0.15, 0.28),
-    Kind.HARDSWISH: Time(0.1, 0.4),
+    Kind.SWISH: Time(0.1, 0.4),
     Kind.MEAN: Time(0.13, 0.05),
     Kind.MOVE: Time(0.12, 0.04),
 }
+# These two were measured with AVX2 alone, and scaled by what the two CPUs take for a QLinearMul and a float Conv.
+_SILU = Time(0.2, 0.68)  # in int8 a depthwise Conv, a table look-up and a product
+_RESIZE = Time(0.15, 0.8)  # onnxruntime's fast path for nearest neighbors needs the channels first
 
 # For each value of a tensor that passes between float and int8.
 CONVERSION = 0.15  # QuantizeLinear takes 0.08 and DequantizeLinear 0.12, and 0.05 to put the channels last or first
@@ -71,7 +74,8 @@ def time_of(operation: Operation, statistics: Mapping[ir.Value, Statistics]) -> 
     if has(operation.node, Tag.RESHAPE):
         return Time(0, 0)
     largest = max(elements(statistics[value]) for value in operation.quantized)
-    return _NODE + _ELEMENT[operation.kind] * largest
+    special = {"Sigmoid": _SILU, "Resize": _RESIZE}
+    return _NODE + special.get(operation.node.op_type, _ELEMENT[operation.kind]) * largest
 
 
 def elements(statistics: Statistics) -> float:

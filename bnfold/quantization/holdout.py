@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import chain
 
+from bnfold.algebra.affine import Array
 from bnfold.check.runtime import Feeds
 from bnfold.errors import BadInput
 from bnfold.quantization.samples import Samples
@@ -30,8 +31,9 @@ class Split:
             raise self._too_few(0)
         self.first = first
 
-    def calibration(self) -> Iterator[Feeds]:
-        room = _HELD_BYTES // max(sum(array.nbytes for array in self.first.values()), 1)
+    def calibration(self, result_bytes: int) -> Iterator[Feeds]:
+        """`result_bytes` is the size of the model's result for one feed, which is kept for each that is held out."""
+        room = _HELD_BYTES // max(result_bytes + sum(array.nbytes for array in self.first.values()), 1)
         most, stride, distinct, count = min(max(room, _FEWEST_HELD), _MOST_HELD), _STRIDE, 0, 0
         for feeds in chain([self.first], self._rest):
             count += 1
@@ -54,7 +56,7 @@ class Split:
             raise self._too_few(distinct)
 
     def _is_repeated(self, feeds: Feeds) -> bool:
-        digest = blake2b(b"".join(array.tobytes() for array in feeds.values()), digest_size=12).digest()
+        digest = blake2b(b"".join(_canonical_bytes(array) for array in feeds.values()), digest_size=12).digest()
         is_repeated = digest in self._digests
         if len(self._digests) < _REMEMBERED:
             self._digests.add(digest)
@@ -67,3 +69,8 @@ class Split:
         return BadInput(
             f"too few samples: {self._samples.name} has {found}. It takes {needed}, and 100 or more are best"
         )
+
+
+def _canonical_bytes(array: Array) -> bytes:
+    """Adding zero turns -0.0 into 0.0."""
+    return bytes((array + 0).tobytes())

@@ -14,7 +14,7 @@ from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, required, sole
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.ops.layers import read_pool
 from bnfold.graph.view import ModelView
-from bnfold.quantization.channels import Channels
+from bnfold.quantization.channels import Channels, gated_result
 
 
 class Kind(Enum):
@@ -22,7 +22,7 @@ class Kind(Enum):
     FILTER = auto()  # a BatchNorm or an AveragePool, which is written as a depthwise Conv
     ADD = auto()
     GATE = auto()  # a Mul by a Sigmoid or the like with one number for each channel, as in squeeze-and-excite
-    HARDSWISH = auto()
+    SWISH = auto()  # x * gate(x): a HardSwish, or a SiLU
     MEAN = auto()  # over all positions
     MOVE = auto()  # it only selects or rearranges, so it works on the integers as they are
 
@@ -47,7 +47,7 @@ class Operation:
 
     @property
     def gives_floats(self) -> bool:
-        """A product of matrices can. Every other kernel rounds its result to 8 bits."""
+        """Whether its int8 kernel can give a float result, as Gemm's and MatMul's can. The others round to 8 bits."""
         return op(self.node) in ("Gemm", "MatMul") and self.ceiling is None
 
     @property
@@ -62,7 +62,11 @@ def find_operations(view: ModelView, graph: ir.Graph, channels: Channels) -> lis
     for node in graph:
         with suppress(Blocked):
             if node not in taken and view.is_editable(node) and (found := _read(view, node, channels)):
-                found = _with_activation(view, _with_bias(view, found))
+                for extend in (_with_bias, _with_activation):
+                    longer = extend(view, found)
+                    # A layer further on may read the result along another axis, whose steps this one cannot take in.
+                    if channels.are_alike(found.outputs[0], longer.outputs[0]):
+                        found = longer
                 if all(value in channels for value in (*found.inputs, *found.outputs)):
                     operations.append(found)
                     taken.update(found.nodes)
@@ -84,13 +88,13 @@ def _read(view: ModelView, node: ir.Node, channels: Channels) -> Operation | Non
         return Operation(Kind.FILTER, (node,), (required(node, found.operand),), layer)
     if not (linked := tuple(link.source for link in channels.links.get(node, ()))):
         return None
-    if op(node) == "HardSwish" and is_image:
-        return Operation(Kind.HARDSWISH, (node,), inputs)
+    if result := gated_result(node):
+        nodes = tuple(dict.fromkeys([node, result.producer() or node]))
+        return Operation(Kind.SWISH, nodes, inputs) if is_image and view.is_editable(nodes[-1]) else None
     if op(node) == "Mul" and len(inputs) == 2:
         data, gate = inputs if inputs[0] in linked else inputs[::-1]
         is_private = sole_reader(gate) is node and has(gate.producer(), Tag.GATE) and op(gate.producer()) != "Clip"
-        is_alike = (channels.axis(gate), channels.count(gate)) == (channels.axis(data), channels.count(data))
-        return Operation(Kind.GATE, (node,), (data, gate)) if is_private and is_alike else None
+        return Operation(Kind.GATE, (node,), (data, gate)) if is_private and channels.are_alike(data, gate) else None
     if op(node) == "Add":
         return Operation(Kind.ADD, (node,), inputs)
     if op(node) in ("GlobalAveragePool", "ReduceMean") and is_image and set(shape[2:]) == {1}:
@@ -101,7 +105,7 @@ def _read(view: ModelView, node: ir.Node, channels: Channels) -> Operation | Non
 
 
 def _with_bias(view: ModelView, operation: Operation) -> Operation:
-    """A MatMul has none of its own."""
+    """A MatMul together with the Add after it, which is its bias."""
     add = sole_reader(operation.outputs[0])
     if op(operation.node) != "MatMul" or add is None or op(add) != "Add" or not (found := view.affine_of(add)):
         return operation
@@ -112,7 +116,7 @@ def _with_bias(view: ModelView, operation: Operation) -> Operation:
 
 
 def _with_activation(view: ModelView, operation: Operation) -> Operation:
-    """Saturation does the work of a Relu, and of a Clip from zero."""
+    """The operation together with its Relu or Clip from zero, whose work the 8-bit result's saturation does."""
     node = sole_reader(operation.outputs[0])
     if node is None or not view.is_editable(node) or not (operation.layer or operation.kind is Kind.ADD):
         return operation

@@ -31,6 +31,7 @@ from bnfold.rewrite.edit import Edit, New, Operand, commit
 
 _HARD_SIGMOID = Affine(1 / 6, 1 / 2)
 _ZERO_TO_ONE = Grid(1 / LEVELS, 0)
+_SIGMOID_INPUT = Grid(0.05, 128)  # beyond 6.4 on either side, a Sigmoid rounds to 0 or 1 in 8 bits
 
 
 def write(subject: Subject, statistics: dict[ir.Value, Statistics], scheme: Scheme) -> ModelFile:
@@ -69,6 +70,10 @@ class _Writer:
         if layer := self._subject.channels.layers.get(node):
             data, undoing = self._nearest_form(required(node))
             self._define(result, New.copy(twin, data, layer.before(undoing).after(self._scheme.gain(result))))
+        elif node in self._subject.channels.norms and result in self._scheme.gains:
+            constants = (self._subject.view.analysis.constant(value) for value in node.inputs[1:])
+            parameters = [self._scheme.gain(result)(each) for each in constants if each is not None]
+            self._define(result, New(node.op_type, [self._plain(required(node)), *parameters], like=twin))
         elif gated := self._gated.get(node):
             data, undoing = self._nearest_form(gated.inputs[0])
             gate = _times(self._plain(gated.inputs[1]), undoing.then(self._scheme.gain(result)))
@@ -91,10 +96,9 @@ class _Writer:
         if operation.layer:
             layer = operation.layer.after(self._scheme.gain(operation.outputs[0]))
             return [self._layer(source, layer, twin)]
-        rank = len(self._subject.view.analysis.shape(source) or ())
-        if operation.kind is Kind.HARDSWISH:  # saturation does the clipping of its gate
-            gate = identity(self._subject.channels.count(source), rank - 2).after(_HARD_SIGMOID)
-            return [New("Mul", [inputs[0], _on_grid(self._layer(source, gate), _ZERO_TO_ONE)], like=twin)]
+        if operation.kind is Kind.SWISH:
+            gate = _on_grid(self._gate(operation), _ZERO_TO_ONE)
+            return [New("Mul", [inputs[0], gate], like=self._copy.nodes[operation.nodes[-1]])]
         if operation.kind is Kind.MEAN:
             return [New("GlobalAveragePool", inputs, like=twin)]
         if op(node) == "Split":
@@ -105,27 +109,43 @@ class _Writer:
         settings = [value and self._plain(value) for value in node.inputs[len(inputs) :]]
         return [New(node.op_type, [*inputs, *settings], like=twin)]
 
+    def _gate(self, operation: Operation) -> New:
+        """The gate of a HardSwish or a SiLU. A depthwise 1x1 Conv is the cheapest way to undo the gains in int8."""
+        source = operation.inputs[0]
+        plain = identity(self._subject.channels.count(source), self._rank(source) - 2)
+        if op(operation.node) == "HardSwish":  # saturation then does the clipping
+            return self._layer(source, plain.after(_HARD_SIGMOID))
+        if self._scheme.gain(source).is_identity:
+            return New("Sigmoid", [self._rounded_form(source)])
+        return New("Sigmoid", [_on_grid(self._layer(source, plain), _SIGMOID_INPUT)])
+
+    def _rank(self, value: ir.Value) -> int:
+        return len(self._subject.view.analysis.shape(value) or ())
+
     def _layer(self, source: ir.Value, layer: Linear, like: ir.Node | None = None) -> New:
         data, scale = self._rounded_form(source), np.float32(self._scheme.grids[source].scale)
         mean = self._statistics[source].mean * self._scheme.gain(source).scale.ravel()
-        has_bias = layer.bias.any() or op(like) != "MatMul"
         weights, steps, bias = rounded(layer.before(self._undoing(source)), float(scale), mean)
-        if op(like) == "MatMul":
+        if op(like) == "MatMul" and self._rank(source) > 2:
             product = New("MatMul", [data, _dequantized(weights.T.copy(), steps, axis=1)], like=like)
-            return New("Add", [product, bias * (steps * scale).astype(np.float64)]) if has_bias else product
+            # With a bias of one axis, onnxruntime would join the two nodes into a Gemm that it then runs in float.
+            offsets = (bias * (steps * scale).astype(np.float64)).reshape(*[1] * (self._rank(source) - 1), -1)
+            return New("Add", [product, offsets]) if layer.bias.any() else product
         inputs = [data, _dequantized(weights, steps), _dequantized(bias, steps * scale)]
-        if op(like) == "Gemm":
+        if op(like) in ("Gemm", "MatMul"):
             return New("Gemm", inputs, {"alpha": None, "beta": None, "transB": 1}, like=like)
         return New("Conv", inputs, {} if op(like) == "Conv" else _window(layer), like=like)
 
     def _define(self, value: ir.Value, scaled: New) -> None:
         """Whatever still reads the plain tensor gets it from the scaled one."""
         self._scaled[value] = scaled
-        plain = _times(scaled, self._undoing(value))
-        in_float = [node for node in readers(value) if node not in self._in_int8]
-        if plain is scaled and value in self._integers and len(in_float) > 1:
-            # onnxruntime would give each reader a DequantizeLinear of its own, and then no longer see a SiLU or a GELU.
-            plain = _fence(scaled)
+        gain, plain = self._scheme.gain(value), _times(scaled, self._undoing(value))
+        # Several readers may be a SiLU or a GELU that is spelled out, which onnxruntime should go on fusing.
+        if sum(node not in self._in_int8 for node in readers(value)) > 1:
+            if not gain.is_identity:  # it does not recognize a GELU behind a Mul
+                plain = New("Div", [scaled, gain.scale])
+            elif value in self._integers:  # it would give each reader a DequantizeLinear of its own
+                plain = _fence(scaled)
         self._edit.replacements[self._copy.values[value]] = plain
 
     def _nearest_form(self, value: ir.Value) -> tuple[Operand, Affine]:

@@ -11,7 +11,7 @@ from bnfold.algebra.affine import Array
 from bnfold.algebra.graphs import components
 from bnfold.algebra.statistics import Statistics
 from bnfold.graph.nodes import op, readers
-from bnfold.quantization.channels import Link
+from bnfold.quantization.channels import Link, gated_result
 from bnfold.quantization.operations import Kind, Operation
 from bnfold.quantization.subject import Subject
 
@@ -49,7 +49,7 @@ class Regions:
         links = {
             node: links
             for node, links in self._channels.links.items()
-            if node not in self._absorbing and op(node) not in ("HardSwish", "Split")
+            if node not in self._absorbing and op(node) != "Split" and not gated_result(node)
         }
         borders = self._borders(set(links))
         runs = self._partition((link.source, link.target) for each in links.values() for link in each)
@@ -58,11 +58,12 @@ class Regions:
 
     def _borders(self, carriers: set[ir.Node]) -> set[ir.Value]:
         carried = {(node, link.source) for node in carriers for link in self._channels.links[node]}
+        scaling = self._absorbing | carriers | self._channels.norms  # the nodes that can give a scaled result
         return {
             value
             for value in self._tensors
             if value.is_graph_output()
-            or (value.producer() not in self._absorbing and value.producer() not in carriers)
+            or value.producer() not in scaling
             or any(node not in self._absorbing and (node, value) not in carried for node in readers(value))
         }
 

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from PIL.Image import Image
 
 from bnfold.algebra.affine import Array
 from bnfold.check.runtime import Feeds
-from bnfold.check.user_inputs import Input, bind
+from bnfold.check.user_inputs import Input, bind, read_arrays
 from bnfold.data.arrays import open_arrays
 from bnfold.data.batches import file_batches, inputs_among, locate
-from bnfold.data.images import Layout, PixelScale, find_photos, read_photo
+from bnfold.data.images import Layout, PixelScale, is_photo, pixels_of, read_photo, visible_files
 from bnfold.errors import BadInput, blaming
 from bnfold.text import listing
 
@@ -23,7 +24,8 @@ DataLike = str | os.PathLike[str] | Array | Iterable[Any] | Callable[[], Any]
 
 _log = logging.getLogger("bnfold")
 
-_USAGE = "--data takes an .npy or .npz file, a folder of images, or file.py:function"
+_ROWS_AT_ONCE = 16
+_USAGE = "--data takes an .npy or .npz file, a folder of such files or of images, or file.py:function"
 _SCALE_ADVICE = (
     "say how pixels from 0 to 255 become its input, as in --image-mean 0 --image-std 255, or for most ImageNet models"
     " --image-mean 123.675,116.28,103.53 --image-std 58.395,57.12,57.375"
@@ -50,62 +52,91 @@ class Samples:
     def __iter__(self) -> Iterator[Feeds]:
         waiting: list[Feeds] = []
         for index, sample in enumerate(islice(self._samples(), self._limit)):
-            total = self._total and min(self._total, self._limit or self._total)
-            _log.info("calibrating" if total else f"calibrating ({index})", extra={"done": index, "total": total})
             waiting.append({name: self._converted(name, array, index) for name, array in sample.items()})
             if sum(len(np.atleast_1d(next(iter(each.values())))) for each in waiting) >= self.batch_size:
                 yield self._joined(waiting)
                 waiting = []
+            total = self._total and min(self._total, self._limit or self._total)
+            message = "calibrating" if total else f"calibrating, {index + 1} samples so far"
+            _log.info(message, extra={"done": index + 1, "total": total})
 
     def _samples(self) -> Iterator[Feeds]:
         with blaming(f"cannot read {self.name}"):
             for batch in self._batches():
                 named = inputs_among(batch, list(self._inputs))
-                yield from self._split({name: _as_array(values) for name, values in named.items()})
+                yield from self._split({name: self._as_array(name, values) for name, values in named.items()})
 
     def _batches(self) -> Iterable[Any]:
         source: Any = self._data
         if isinstance(source, str | os.PathLike):
             if Path(source).expanduser().is_dir():
-                return self._photos(Path(source).expanduser())
+                return self._folder(Path(source).expanduser())
             source = locate(source, _USAGE)
         if isinstance(source, Path):
-            select = partial(inputs_among, required=list(self._inputs))
-            with open_arrays(source) as stored:
-                shapes = {name: array.shape for name, array in select(stored).items()}
-            if len({shape[:1] for shape in shapes.values()}) > 1:
-                raise ValueError(f"its arrays must each have one row for each sample, and have the shapes {shapes}")
-            for name, shape in shapes.items():
-                if len(shape) < len(self._inputs[name].dims or ()):
-                    raise ValueError(f"it has the shape {list(shape)}, which leaves no axis for the samples")
-            self._total = sum(next(iter(shapes.values()))[:1])
-            return file_batches(source, 16, select)
+            return self._file(source)
         source = source() if callable(source) else source
-        is_one_batch = isinstance(source, Mapping | tuple) or hasattr(source, "shape")
-        return [source] if is_one_batch else source
+        if isinstance(source, Mapping | tuple) or hasattr(source, "shape"):  # it is one batch
+            return [source]
+        if not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
+            raise BadInput(f"{self.name} gives {type(source).__name__}, and not an array or batches of them")
+        return cast(Iterable[Any], source)
 
-    def _photos(self, folder: Path) -> Iterator[Array]:
+    def _file(self, path: Path) -> Iterable[Feeds]:
+        select = partial(inputs_among, required=list(self._inputs))
+        with open_arrays(path) as stored:
+            shapes = {name: array.shape for name, array in select(stored).items()}
+        if len({shape[:1] for shape in shapes.values()}) > 1:
+            raise ValueError(f"its arrays must each have one row for each sample, and have the shapes {shapes}")
+        for name, shape in shapes.items():
+            dims = self._inputs[name].dims or ()
+            # An input without a batch axis, or a scalar, has its samples stacked along one more axis.
+            if len(shape) < len(dims):
+                wanted = ", ".join(str(dim) if isinstance(dim, int) else "?" for dim in dims[1:])
+                raise ValueError(f"it has the shape {list(shape)}, and '{name}' needs [samples, {wanted}]")
+        self._total = sum(next(iter(shapes.values()))[:1])
+        return file_batches(path, _ROWS_AT_ONCE, select)
+
+    def _folder(self, folder: Path) -> Iterator[Any]:
+        """Its photos, or if it has none its .npy and .npz files, each with one sample or one batch."""
+        files = visible_files(folder)
+        photos = list(filter(is_photo, files))
+        chosen = photos or [path for path in files if path.suffix.lower() in (".npy", ".npz")]
+        if not chosen:
+            found = f": it has {listing([path.name for path in files], 3)}" if files else ""
+            raise BadInput(f"{folder} has no images, and no .npy or .npz files{found}")
+        if strays := sorted(set(files).difference(chosen)):
+            kind = "images" if photos else "arrays"
+            self.notes.append(f"skipped files that are not {kind}: {listing([path.name for path in strays], 3)}")
+        if self._limit and self._limit < len(chosen):  # folders are often sorted by class, so take some from all over
+            chosen = [chosen[index * len(chosen) // self._limit] for index in range(self._limit)]
+        return self._photos(chosen) if photos else map(read_arrays, chosen)
+
+    def _photos(self, paths: list[Path]) -> Iterator[Array]:
         if len(self._inputs) != 1:
             raise BadInput(f"photos can feed one input, and the model has {listing(list(self._inputs))}")
         ((name, spec),) = self._inputs.items()
-        layout = Layout.of(name, spec.dims)
+        layout, self._total = Layout.of(name, spec.dims), len(paths)
         if self._pixels is None and spec.dtype != np.uint8:
             raise BadInput(f"the model does not tell how to scale photos: {_SCALE_ADVICE}")
-        photos, others = find_photos(folder)
-        if self._limit and self._limit < len(photos):  # folders are often sorted by class
-            photos = [photos[index * len(photos) // self._limit] for index in range(self._limit)]
-        self._total = len(photos)
-        if others:
-            self.notes.append(f"skipped what is no image: {listing([path.name for path in others], 3)}")
         if not (layout.height and layout.width):
             self.notes.append("the model takes any size, so photos kept their proportions; --input-shape sets one")
-        for path in photos:
+        for path in paths:
             with blaming(f"cannot read {path}"):
                 pixels = read_photo(path, layout)
             yield pixels[None]
 
+    def _as_array(self, name: str, values: Any) -> Array:
+        if isinstance(values, Image):
+            return pixels_of(values, Layout.of(name, self._inputs[name].dims))[None]
+        # A PyTorch tensor is known by its methods, so that torch need not be imported.
+        return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+
     def _split(self, batch: Feeds) -> Iterator[Feeds]:
-        """A batch's samples lie along its first axis. That may be the model's own, or missing, or one more."""
+        """The samples of a batch, each with the rank that the model takes.
+
+        Arrays of that rank have their samples along the batch axis. With one axis less they are a single sample, and
+        with one more they are a stack of whole feeds.
+        """
         extra = {array.ndim - len(self._inputs[name].dims or array.shape) for name, array in batch.items()}
         lengths = {array.shape[:1] for array in batch.values()}
         if extra == {-1}:
@@ -125,8 +156,10 @@ class Samples:
         if self._pixels and not is_pixels:
             raise BadInput(f"the --image- options are for photos and uint8 images, and {self.name} holds {array.dtype}")
         if self._pixels:
+            layout = Layout.of(name, spec.dims)
+            array = layout.arranged(array)
             self._check_shape(name, (self.batch_size, *array.shape[1:]))
-            array = self._pixels.apply(array, Layout.of(name, spec.dims))
+            array = self._pixels.apply(array, layout)
         elif is_pixels and spec.dtype.kind == "f":
             raise BadInput(f"{self.name} holds uint8 pixels, and the model takes {spec.dtype}: {_SCALE_ADVICE}")
         with np.errstate(all="ignore"):
@@ -150,8 +183,3 @@ class Samples:
             bind(name, self._inputs[name], shape, {})
         except BadInput as failure:
             raise BadInput(f"cannot use {self.name}: {failure}") from None
-
-
-def _as_array(values: Any) -> Array:
-    """A PyTorch tensor is known by its methods, so that torch need not be imported."""
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)

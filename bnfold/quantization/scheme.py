@@ -69,6 +69,7 @@ class Designer:
         gated = [each for each in operations if each.kind is Kind.GATE]
         quantized = {value for each in operations for value in each.quantized} - {each.inputs[1] for each in gated}
         makers = {value: each for each in operations for value in each.outputs}
+        before_silu = {each.inputs[0] for each in operations if op(each.node) == "Sigmoid"}
         layers: dict[ir.Value, list[Operation]] = defaultdict(list)
         for each in operations:
             layers[each.inputs[0]] += [each] if each.layer else []
@@ -89,8 +90,10 @@ class Designer:
                 for value in tensors
             }
             problem = _Problem(activations, [each for value in tensors for each in layers[value]])
-            # A float activation with several nodes needs one after DequantizeLinear in any case: see `qdq`.
+            # Steps for each channel cost a pass over each of these tensors. One that has several float readers gets
+            # such a pass in any case, as a fence.
             borders = [x for x in region if x in regions.borders and not (x in makers and len(readers(x)) > 1)]
+            borders += (x for x in tensors if x in before_silu)
             size = sum(costs.elements(self._statistics.get(value, self._statistics[tensors[0]])) for value in borders)
             if size and self._is_one_step_enough(problem, costs.RESCALING * size / price):
                 self._adopt(scheme, problem.with_one_step())

@@ -1,6 +1,7 @@
 """From a float model and data to the fastest int8 model that is accurate enough."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from bnfold.check.lossy import Judge, judged_tensors
 from bnfold.check.outputs import Candidate
+from bnfold.check.snr import decibels
 from bnfold.errors import BadInput, CouldNotVerify
 from bnfold.files.load import ModelFile
 from bnfold.graph.nodes import name_of, walk
@@ -24,10 +26,15 @@ from bnfold.reports import Fidelity, FloatLayer
 
 _log = logging.getLogger("bnfold")
 
-_FIRST_PRICE = 4.0  # at first, avoiding noise of 1% of the signal is worth 4% more time
+# At a price of 4, avoiding noise of 1% of the signal is worth 4% more time.
+_BOLD_PRICES, _USUAL_PRICE = (1.0, 2.0), 4.0
+_SPARE_DECIBELS = 3.0
+_SURPRISE = 1.5  # decibels by which a result may fall short of its estimate
 _PRICE_FACTOR = 1.5
 _MOST_PRICES = 100
-_BONUS = 10.0  # enough for any layer to go into int8, if nothing would for its speed
+# If no layer is faster in int8, the user still gets an int8 file, with a note. Each layer then earns so many times its
+# time for being in int8.
+_BONUS = 10.0
 
 
 @dataclass(frozen=True)
@@ -43,49 +50,67 @@ class Result:
 
 
 class Search:
-    """Noise has a price in time. The higher it is, the more operations stay in float, the most harmful first."""
+    """Noise has a price in time. The higher it is, the more operations stay in float, the noisiest first."""
 
     def __init__(self, subject: Subject, split: Split) -> None:
         self._subject = subject
         _require_layers(subject)
         used = {value for each in subject.operations for value in (*each.inputs, *each.outputs)}
-        self._statistics = calibrate(subject, [x for x in subject.tensors() if x in used], split.calibration())
+        judged = judged_tensors(subject.document.model, subject.view.analysis)
+        samples = split.calibration(subject.bytes_of(judged, split.first))
+        self._statistics = calibrate(subject, [x for x in subject.tensors() if x in used], samples)
         observed = self._statistics.keys()
         subject.operations[:] = [each for each in subject.operations if observed >= {*each.inputs, *each.outputs}]
-        judged = judged_tensors(subject.document.model, subject.view.analysis)
         outputs = [str(value.name) for value in subject.graph.outputs]
         self._judge = Judge(Candidate(subject.document.file, subject.runtime), judged, outputs, split.held_out)
         first, *others = self._judge.wanted
         if others and all(np.array_equal(each[name], first[name]) for each in others for name in judged):
             raise CouldNotVerify("the model gives the same result for every sample: check how the data is scaled")
         _require_layers(subject)
-        self._designer = Designer(
-            subject, self._statistics, Sensitivities(subject, self._statistics, split.examples, judged)
-        )
-        self._noise = self._designer.design(subject.operations, price=float("inf")).noise
+        sensitivities = Sensitivities(subject, self._statistics, split.examples, judged)
+        _log.info("choosing steps and layers", extra={"total": None})
+        self._designer = Designer(subject, self._statistics, sensitivities)
+        self._noise = self._designer.design(subject.operations, price=math.inf).noise
         self._time = sum(costs.time_of(each, self._statistics).in_int8 for each in subject.operations)
+        self._latest: tuple[object, Result] | None = None
         self._bonus = 0.0
-        if not _layers_among(self._select(_FIRST_PRICE * self._time)):
+        if not _layers_among(self._select(_USUAL_PRICE * self._time)):
             self._bonus = _BONUS
 
     def best(self, min_snr: float) -> Result:
-        """The first result that reaches `min_snr`, or else the most accurate."""
-        results: list[Result] = []
-        allowed = float("inf")
+        """The fastest result that reaches `min_snr`, or else the most accurate.
+
+        Below the usual price the last layers gain little time for their noise. Such a result is taken only if it has
+        decibels to spare, or is no noisier than the usual one.
+        """
+        bold: list[Result] = []
+        for price in _BOLD_PRICES:
+            if _layers_among(operations := self._select(price * self._time)):
+                bold.append(self._tried(self._designer.design(operations, price * self._time)))
+                if bold[-1].snr >= min_snr + _SPARE_DECIBELS:
+                    return bold[-1]
+        usual = self._first_to_reach(min_snr)
+        return next((each for each in bold if each.snr >= usual.snr), usual)
+
+    def _first_to_reach(self, min_snr: float) -> Result:
+        best, allowed = None, math.inf
         for scheme in self._schemes():
-            if (expected := sum(scheme.noise.values())) >= allowed:
+            expected = sum(scheme.noise.values())
+            if best and expected >= allowed:
                 continue
-            _log.info("checking the int8 model")
-            results.append(self._tried(scheme))
-            if (missing := min_snr - results[-1].snr) <= 0:
-                return results[-1]
-            # Estimates rank schemes better than they tell their noise, so the next must be quieter than this one.
-            allowed = expected * 10 ** (-min(missing / 2, 6) / 10)
-        return max(results, key=lambda each: each.snr)
+            result = self._tried(scheme)
+            best = result if not best or result.snr > best.snr else best
+            if result.snr >= min_snr:
+                break
+            # The estimates rank schemes well, but may be several decibels off. So the next scheme is picked by how much
+            # quieter than this one it should be: by half of what is missing, so as not to overshoot.
+            allowed = expected * 10 ** (-min((min_snr - result.snr) / 2, 6) / 10)
+        assert best
+        return best
 
     def _schemes(self) -> Iterator[Scheme]:
-        """At ever higher prices, for as long as some layer is left in int8. The first always has one."""
-        price = _FIRST_PRICE * self._time
+        """From the usual price upward, for as long as some layer is left in int8. There is always at least one."""
+        price = _USUAL_PRICE * self._time
         if not _layers_among(self._select(price)):
             yield self._designer.design(self._select(0), price)
         for _ in range(_MOST_PRICES):
@@ -98,14 +123,31 @@ class Search:
         return select(self._subject.operations, self._statistics, self._noise, price, self._bonus)
 
     def _tried(self, scheme: Scheme) -> Result:
+        """Two prices often lead to the same scheme, which is then not checked again."""
+        key = tuple(scheme.operations), tuple(scheme.gains)
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, self._with_enough_steps(scheme)
+        return self._latest[1]
+
+    def _with_enough_steps(self, scheme: Scheme) -> Result:
+        """To save a Mul, a scheme may give all channels of a tensor one step. Small channels then round to zero.
+
+        That can add far more noise than was estimated, so in that case steps for each channel are tried everywhere.
+        """
+        result = self._checked(scheme)
+        if result.snr > decibels(sum(scheme.noise.values())) - _SURPRISE:
+            return result
+        finer = self._designer.design(scheme.operations, price=math.inf)
+        if finer.gains.keys() == scheme.gains.keys():
+            return result
+        other = self._checked(finer)
+        return other if other.snr > result.snr + _SURPRISE else result
+
+    def _checked(self, scheme: Scheme) -> Result:
+        _log.info("checking the int8 model")
         file = qdq.write(self._subject, self._statistics, scheme)
-        layers = _layers_among(scheme.operations)
-        return Result(
-            file,
-            self._judge.fidelity(Candidate(file, self._subject.runtime)),
-            len(layers),
-            tuple(self._float_layers(scheme)),
-        )
+        outputs = self._judge.fidelity(Candidate(file, self._subject.runtime))
+        return Result(file, outputs, len(_layers_among(scheme.operations)), tuple(self._float_layers(scheme)))
 
     def _float_layers(self, scheme: Scheme) -> Iterator[FloatLayer]:
         subject, in_int8 = self._subject, {each.node for each in scheme.operations}

@@ -43,11 +43,11 @@ def select(
         choice.if_mixed(in_int8, neighbors, costs.CONVERSION_NODE + costs.CONVERSION * size)
         convolutions = [each for each in (maker, *following) if each and each.layer and each.layer.window.axes]
         choice.if_mixed(in_int8, convolutions, costs.RELAYOUT * size)
-        hardswish = [each for each in (maker, *following) if each and each.kind is Kind.HARDSWISH]
-        choice.if_mixed(in_int8, [*hardswish, *(each for each in neighbors if each is _FLOAT)], costs.RESCALING * size)
-        choice.if_mixed(
-            [maker] if maker else [], [each for each in hardswish if each is not maker], costs.UNFUSING * size
-        )
+        # In float these cannot work on scaled channels, so a Mul has to scale them or undo that.
+        rescaled = [each for each in neighbors if not isinstance(each, Operation) or each.kind is Kind.SWISH]
+        choice.if_mixed(in_int8, rescaled, costs.RESCALING * size)
+        hardswish = [each for each in following if each and op(each.node) == "HardSwish"]
+        choice.if_mixed([maker] if maker else [], hardswish, costs.UNFUSING * size)
         if maker and maker.kind is Kind.MOVE:  # from an int8 maker its numbers come rounded already
             choice.if_mixed(in_int8, [maker], price * noise[value])
         else:

@@ -15,7 +15,7 @@ from bnfold.algebra.statistics import Statistics
 from bnfold.algebra.steps import Activation, choose_steps
 from bnfold.check.runtime import Feeds
 from bnfold.check.snr import Signal
-from bnfold.graph.nodes import readers
+from bnfold.graph.nodes import op, readers, required
 from bnfold.quantization.operations import Kind, Operation
 from bnfold.quantization.subject import Subject
 
@@ -109,12 +109,12 @@ def _measure(
 ) -> dict[ir.Value, float]:
     """The outputs' noise, if one tensor at a time is rounded to these steps.
 
-    Random noise would not do. Where many small values all round the same way, as after a pool or a gate, the harm is
+    Random noise would not do. Where many small values all round the same way, as after a pool or a gate, the noise is
     ten times as large. One session does it all: each tensor has an input added to it, which is its rounding error
     when it is its turn, and otherwise a single zero.
     """
     copy = subject.copy()
-    outputs, silence, probes = copy.tensors_named(judged), Feeds(), {}
+    outputs, silence, probes = list(map(_logits, copy.tensors_named(judged))), Feeds(), {}
     for value in steps:
         tensor, probe = copy.values[value], copy.fresh(f"{value.name}_error")
         rank = len(subject.view.analysis.shape(value) or ())
@@ -143,3 +143,9 @@ def _measure(
             result = session.run(feeds | silence | {name: np.rint(exact / step) * step - exact}, names)
             measured[value] += sum(signal.noise([result], start=number).values()) / count
     return measured
+
+
+def _logits(output: ir.Value) -> ir.Value:
+    """The input of a last Softmax or Sigmoid. Probabilities react to noise on too few samples to be measured on two."""
+    maker = output.producer()
+    return required(maker) if maker is not None and op(maker) in ("Softmax", "Sigmoid") else output

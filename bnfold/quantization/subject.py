@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.check.runtime import Runtime, Session
+from bnfold.check.runtime import Feeds, Runtime, Session
 from bnfold.files.encode import in_memory
 from bnfold.files.load import Document, ModelFile
 from bnfold.graph.analysis import Analysis
@@ -34,8 +34,13 @@ class Subject:
         """The inputs, and all that is computed, in order."""
         return [*self.graph.inputs, *(value for node in self.graph for value in node.outputs)]
 
+    def bytes_of(self, names: Sequence[str], feeds: Feeds) -> int:
+        """How large these tensors are for one feed."""
+        copy = self.copy()
+        return sum(array.nbytes for array in copy.open(copy.tensors_named(names)).run(feeds).values())
+
     def obstacle(self, layer: ir.Node) -> str:
-        """Why a layer is none of the operations."""
+        """Why a layer cannot run in int8."""
         analysis = self.view.analysis
         if self.view.origins[layer].position in self.view.spared:
             return "--keep asks for it"

@@ -50,7 +50,9 @@ class EqualizeMerged(_Equalize):
         early, late = source.producer(), sole_reader(node.outputs[0])
         if early is None or late is None or not sole_reader(source):
             return None
-        if not (has(early, Tag.LAYER) and has(late, Tag.LAYER) and any(map(self.context.int8.is_merged, (early, late)))):
+        if not (
+            has(early, Tag.LAYER) and has(late, Tag.LAYER) and any(map(self.context.int8.is_merged, (early, late)))
+        ):
             return None
         first, second = self.model.layer(early), self.model.layer(late)
         is_plain, is_done = (first.axis, first.outputs) == (second.axis, second.inputs), second.in_scale.size > 1
