@@ -41,6 +41,7 @@ from bnfold.rewrite.options import Options, PerChannel
 _log = logging.getLogger("bnfold")
 
 _LEAST_OPSET = 14  # 13 has a step for each channel of the weights, and 14 has HardSwish
+_NO_GAIN = "no layer of this model is likely to gain from int8 on a CPU, so `bnfold fold` may give a faster file"
 
 
 @owns_its_faults
@@ -83,7 +84,9 @@ def quantize(
         fold, folded = _folded(kept.named(document), analysis.opset, split.first, runtime)
         del document, shaped, analysis
         subject = Subject(reopen(folded), kept.matches, replace(runtime, optimize=True))
-        result = Search(subject, split).best(min_snr)
+        search = Search(subject, split)
+        result, search_notes = search.best(min_snr), () if search.gains_speed else (_NO_GAIN,)
+        del search, subject
         report = QuantizeReport(
             outputs=result.outputs,
             min_snr_db=min_snr,
@@ -96,7 +99,7 @@ def quantize(
             bytes_after=result.file.size,
             fold=fold,
             read=provenance.digests(),
-            notes=(*shape_notes, *stream.notes, *kept.notes, *fold.notes),
+            notes=(*search_notes, *shape_notes, *stream.notes, *kept.notes, *fold.notes),
         )
         if result.snr < min_snr:
             raise CheckFailed(f"no int8 model reaches --min-snr {min_snr:g}: the best has {result.snr:.1f} dB", report)
@@ -144,9 +147,7 @@ def _timed(
     timing = race([Contestant(original, feeds), Contestant(result, feeds)], one_thread, least)
     report = replace(report, timing=timing)
     if timing.speedup < 1 and timing.verdict == "slower":
-        slower = (
-            f"int8 is slower than float on this CPU, at {timing.speedup:.2f}x. For speed, use `bnfold fold` instead"
-        )
+        slower = f"int8 is slower than float on this CPU, at {timing.speedup:.2f}x"
         report = replace(report, notes=(slower, *report.notes))
     require_speedup(timing, least, report)
     return report

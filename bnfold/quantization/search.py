@@ -32,9 +32,8 @@ _SPARE_DECIBELS = 3.0
 _SURPRISE = 1.5  # decibels by which a result may fall short of its estimate
 _PRICE_FACTOR = 1.5
 _MOST_PRICES = 100
-# If no layer is faster in int8, the user still gets an int8 file, with a note. Each layer then earns so many times its
-# time for being in int8.
-_BONUS = 10.0
+_BONUSES = 0.01 * 2.0 ** np.arange(40)  # nanoseconds that a weight in int8 may be worth
+_WANTED_SHARE = 0.75  # of the weights, in a model that int8 can only make smaller
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,17 @@ class Search:
         self._time = sum(costs.time_of(each, self._statistics).in_int8 for each in subject.operations)
         self._latest: tuple[object, Result] | None = None
         self._bonus = 0.0
-        if not _layers_among(self._select(_USUAL_PRICE * self._time)):
-            self._bonus = _BONUS
+        self.gains_speed = bool(_layers_among(self._select(_USUAL_PRICE * self._time)))
+        if not self.gains_speed:
+            self._aim_for_size()
+
+    def _aim_for_size(self) -> None:
+        """No layer is worth it for speed. So reward each weight in int8 just enough to bring most of them there."""
+        wanted = _WANTED_SHARE * _weights_in(self._subject.operations)
+        for bonus in _BONUSES:
+            self._bonus = float(bonus)
+            if _weights_in(self._select(_USUAL_PRICE * self._time)) >= wanted:
+                return
 
     def best(self, min_snr: float) -> Result:
         """The fastest result that reaches `min_snr`, or else the most accurate.
@@ -164,6 +172,10 @@ class Search:
 
 def _layers_among(operations: list[Operation]) -> list[Operation]:
     return [each for each in operations if each.kind is Kind.LAYER]
+
+
+def _weights_in(operations: list[Operation]) -> int:
+    return sum(each.layer.cost for each in _layers_among(operations) if each.layer)
 
 
 def _require_layers(subject: Subject) -> None:

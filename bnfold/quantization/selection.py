@@ -22,7 +22,7 @@ def select(
     price: float,
     bonus: float = 0,
 ) -> list[Operation]:
-    """The choice with the least `time + price * noise`. Each layer in int8 earns `bonus` times its time."""
+    """The choice with the least `time + price * noise`. Each weight of a layer in int8 takes `bonus` off it."""
     choice = Choice()
     choice.if_any([_FLOAT], _NEVER)
     needing: dict[ir.Value, list[Operation]] = defaultdict(list)
@@ -31,7 +31,8 @@ def select(
     for each in operations:
         time = costs.time_of(each, statistics)
         choice.if_any([each], time.in_int8 + price * noise.get(each, 0))
-        choice.unless_all([each], time.in_float + bonus * (each.kind is Kind.LAYER) * time.in_int8)
+        weights = each.layer.cost if each.layer and each.kind is Kind.LAYER else 0
+        choice.unless_all([each], time.in_float + bonus * weights)
         for value in each.quantized:
             needing[value].append(each)
 

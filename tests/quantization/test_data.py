@@ -103,7 +103,7 @@ def test_a_folder_of_photos_with_strays_links_and_turned_photos(tmp_path):
     for stray in ("labels.txt", ".DS_Store"):
         (tmp_path / "photos" / stray).write_text("no photo")
     report = bnfold.quantize(MODEL, data="photos", **SCALE)
-    assert report.model == expected() and report.notes == ("skipped files that are not images: labels.txt",)
+    assert report.model == expected() and "skipped files that are not images: labels.txt" in report.notes
 
 
 def test_photos_of_any_size_and_mode_fit_the_model():

@@ -129,6 +129,13 @@ def test_channels_of_very_different_sizes_all_keep_their_digits(activation):
     assert not quantized(recipe, least=28).float_layers
 
 
+def test_a_model_that_cannot_gain_says_so_and_has_most_of_its_weights_in_int8():
+    report = quantized(lambda g: g.dense(g.Tanh(g.dense(g.input("batch", 4), 4, 32)), 32, 32))
+    assert "`bnfold fold` may give a faster file" in report.notes[0]
+    assert report.int8_layers == 1 and report.bytes_after < 0.7 * report.bytes_before
+    assert not quantized(gemms).notes
+
+
 def test_a_layer_norm_takes_in_the_steps_of_its_uneven_channels():
     def recipe(g):
         y = g.LayerNormalization(g.input("batch", 16, 64), UNEVEN, g.normal(64) * UNEVEN)
