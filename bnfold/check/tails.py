@@ -50,7 +50,11 @@ def settle(
     baseline: Baseline, candidate: Candidate, cuts: Iterable[str], findings: list[Finding], samples: Sequence[Feeds]
 ) -> list[Finding]:
     """The findings, with better ones for the inconclusive outputs where cutting at some of `cuts` gives any."""
-    outputs = [finding.comparison.tensor for finding in findings if finding.is_inconclusive]
+    inconclusive = {finding.comparison.tensor: finding for finding in findings if finding.is_inconclusive}
+    # After a selection NaN may stand for "nothing found". Elsewhere the model does not work on these inputs.
+    outputs = [
+        name for name, each in inconclusive.items() if baseline.properties[name].is_discontinuous or not each.is_nan
+    ]
     upstream = set(baseline.program.subgraph(outputs).computed)
     cuts = [name for name in cuts if name in upstream and candidate.name(name) in candidate.program.computed]
     better: dict[str, Finding] = {}

@@ -152,6 +152,7 @@ def all_nan(g):
     "recipe",
     [
         all_nan,
+        lambda g: g.Sqrt(g.Sub(-1.0, g.Abs(g.conv(g.image())))),
         lambda g: [all_nan(g), g.Tanh(g.image())],
         lambda g: g.dense(g.Relu(g.Neg(g.Abs(g.input("batch", 6))))),
         lambda g: g.Relu(g.Neg(g.Abs(g.image()))),
