@@ -43,6 +43,10 @@ class ValueRange(NamedTuple):
     def radius(self) -> Array:
         return self.high / 2 - self.low / 2
 
+    @property
+    def spans_zero(self) -> Array:
+        return np.asarray((self.low < 0) & (self.high >= 0))
+
     def take(self, positions: Array) -> "ValueRange":
         return ValueRange(self.low[positions], self.high[positions])
 
@@ -54,6 +58,9 @@ class ValueRange(NamedTuple):
         """Clamped to the type's finite range. A NaN bound is unknown, so it becomes the widest one."""
         largest = precision.largest
         return ValueRange(np.fmin(np.fmax(self.low, -largest), largest), np.fmax(np.fmin(self.high, largest), -largest))
+
+    def rounded(self, precision: Precision) -> "ValueRange":
+        return ValueRange(*(end.astype(precision.dtype).astype(np.float64) for end in self.within(precision)))
 
     def is_constant(self, precision: Precision) -> Array:
         """Which channels are constant, to within the type's rounding error."""

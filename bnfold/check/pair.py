@@ -26,7 +26,10 @@ _HIGHEST_ADVICE = 5e-2  # and never above this.
 
 
 class Pair:
-    """It keeps no graphs, as onnxruntime will need the memory. Raises CheckFailed if the interfaces differ."""
+    """Two models, ready to be compared. Raises CheckFailed if their inputs or outputs do not match.
+
+    The parsed graphs are not kept, as onnxruntime will need their memory.
+    """
 
     def __init__(self, first: Document, second: Document, checking: Checking, by_position: bool) -> None:
         inputs = pair_inputs(first.model, second.model, by_position)

@@ -79,4 +79,5 @@ def rewrite_option(name: str) -> Decorator:
     if default is True:
         return off_switch(name, settings["help"])
     kind = _SkipOption if name == "skip" else click.Option
-    return click.option(flag_of(name), cls=kind, is_flag=default is False, multiple=default == (), **settings)
+    is_flag = default is False or None  # given False, click makes the value optional and takes -1 for a flag
+    return click.option(flag_of(name), cls=kind, is_flag=is_flag, multiple=default == (), **settings)

@@ -209,7 +209,9 @@ Xor                     elementwise
 ZipMap                  packs
 """
 
-_TAGS = {name: {Tag[word.upper()] for word in words} for name, *words in map(str.split, _TABLE.strip().splitlines())}
+_LINES = [line.split() for line in _TABLE.strip().splitlines()]
+_TAGS = {name: {Tag[word.upper()] for word in words} for name, *words in _LINES}
+assert len(_TAGS) == len(_LINES), "an operator has two lines"
 
 
 @cache

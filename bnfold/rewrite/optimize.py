@@ -51,7 +51,7 @@ def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
             driver.run(passes)
     if options.tidy:
         editor.store_constants(view.is_spared)
-        editor.name_nodes()
+        editor.name_nodes(view.is_spared)
     editor.finish()
     log = Log(
         tuple(driver.rewrites),

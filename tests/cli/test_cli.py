@@ -25,6 +25,11 @@ def test_fold_then_verify(cli, model, tmp_path):
     assert "(tolerance 1.0e-04)" in cli("verify", "model.onnx", "model.folded.onnx").stdout
 
 
+def test_a_value_may_start_with_a_minus(cli, model):
+    report = cli("fold", model, "--input-mean", "-1", "--set-shape", "-1,6,6,6", "--json").report
+    assert report["verification"]["verdict"] == "equivalent"
+
+
 def test_inspect_gives_the_account_of_fold_and_writes_nothing(cli, model, tmp_path):
     inspected = cli("inspect", model, "--json").report
     assert list(tmp_path.iterdir()) == [model]

@@ -39,6 +39,11 @@ def test_a_named_dimension_changes_in_every_input():
     assert shapes(bnfold.fold(model, set_shape="x0:?,9,4").model.graph.input) == [["n", 9, 4], ["n", 9, 1]]
 
 
+def test_a_renamed_dimension_is_renamed_in_the_outputs():
+    model = build(lambda g: g.info(g.Add(g.input("n", 4), g.input("n", 4)), ["n", 4]))
+    assert shapes(bnfold.fold(model, set_shape="x0:batch,4").model.graph.output) == [["batch", 4]]
+
+
 def flattening(g):
     return g.dense(g.Reshape(g.bn(g.conv(g.input(1, 6, 4, 4))), [1, 96], name="flatten"), 96)
 
@@ -71,6 +76,9 @@ CANNOT_RUN = {
     "dense": (lambda g: g.Gemm(g.Flatten(image(g)), g.normal(96, 2), name="culprit"), "1,6,h,w"),
     "reshape": (lambda g: g.Reshape(image(g), [1, 96], name="culprit"), "1,6,8,8"),
     "would grow the batch": (lambda g: g.Reshape(image(g), [-1, 96], name="culprit"), "1,6,8,8"),
+    "portrait for landscape": (lambda g: g.Reshape(g.input(1, 6, 2, 8), [1, 2, 3, 2, 8], name="culprit"), "1,6,8,2"),
+    "flattened in another order": (lambda g: g.Flatten(g.input(1, 6, 2, 8), name="culprit"), "1,6,8,2"),
+    "would grow the channels": (lambda g: g.Reshape(image(g), [1, 2, -1, 4, 4], name="culprit"), "1,6,8,8"),
     "would crop": (lambda g: g.Slice(image(g), [1], [4], [2], name="culprit"), "1,6,8,8"),
     "would not enlarge": (lambda g: g.Resize(image(g), "", "", [1, 6, 8, 8], name="culprit"), "1,6,h,w"),
     "positions": (lambda g: g.Add(image(g), g.normal(4, 4), name="culprit"), "1,6,h,w"),

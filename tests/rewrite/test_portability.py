@@ -40,6 +40,19 @@ def test_every_node_has_a_name_of_its_own(recipe):
     assert "" not in names and set(names.values()) == {1}
 
 
+def test_a_node_to_keep_keeps_its_name():
+    model = build(lambda g: g.Sin(g.Relu(g.image())))
+    name = model.graph.node[0].name = model.graph.node[0].output[0]
+    assert bnfold.fold(model, keep=name).model.graph.node[0].name == name
+
+
+def test_a_constant_whose_name_an_earlier_branch_uses_stays_a_node():
+    model = build(lambda g: g.Min(branching(g), constant(g, 6)))
+    inner = model.graph.node[-3].attribute[0].g.node[1].output[0]
+    model.graph.node[-2].output[0] = model.graph.node[-1].input[1] = inner
+    onnx.checker.check_model(bnfold.fold(model, verify=False).model)
+
+
 def test_a_name_that_clashes_with_nothing_stays():
     assert bnfold.fold(build(conv_bn)).model.graph.node[0].name == "conv"
 

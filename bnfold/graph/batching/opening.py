@@ -22,13 +22,25 @@ def open_batch(model: ir.Model, axes: Mapping[ir.Value, int], size: int) -> dict
     if tracker.analysis.opset < OLDEST_OPSET:
         raise BadInput(f"cannot change the batch size in so old an opset: first fold with --opset {OLDEST_OPSET}")
     _follow(tracker, model.graph)
+    for value in list(model.graph.outputs):
+        if value not in tracker.layouts and (tracker.analysis.shape(value) or ())[:1] == (size,):
+            _repeat_output(tracker, value)
     layouts = {value: tracker.layouts[value] for value in model.graph.outputs if value in tracker.layouts}
     for value, layout in layouts.items():
-        if layout.outer != 1:
+        if layout.outer != 1 or (layout.axis and layout.inner != 1):
             raise BadInput(
                 f"cannot change the batch size: the samples would be interleaved in the output '{value.name}'"
             )
     return layouts
+
+
+def _repeat_output(tracker: Tracker, value: ir.Value) -> None:
+    """An output that has the batch's length but does not depend on the samples, such as `zeros_like(x)`."""
+    if not value.is_graph_input():
+        try:
+            tracker.align(tracker.copied_to_output(value), 0, Layout(0))
+        except Unbatchable as reason:
+            raise BadInput(f"cannot change the batch size: an output {reason}") from None
 
 
 def _follow(tracker: Tracker, graph: ir.Graph) -> None:

@@ -201,7 +201,10 @@ def softmax(t: Tracker, node: ir.Node) -> Layout:
 
 @rule("LayerNormalization", "RMSNormalization")
 def layer_norm(t: Tracker, node: ir.Node) -> Layout:
-    return t.data(node, avoiding=range(t.rank(node))[attribute(node, "axis", -1) :])
+    layout = t.data(node, avoiding=range(t.rank(node))[attribute(node, "axis", -1) :])
+    for index in (index for index in (1, 2) if operand(node, index)):  # the scale and the bias broadcast
+        t.align(node, index, layout.on(layout.axis - t.rank(node) + t.rank(node, index)), broadcasts=True)
+    return layout
 
 
 @rule("LpNormalization", "Split", "TopK")

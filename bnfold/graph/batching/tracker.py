@@ -207,6 +207,15 @@ class Tracker:
         before.prepend(ir.node(op_type, values, attributes, outputs=[result], name=""))
         return result
 
+    def copied_to_output(self, value: ir.Value) -> ir.Node:
+        """Put an Identity between a tensor and the graph output of its name, which will hold samples."""
+        output = ir.Value(name=value.name, type=value.type, shape=value.shape)
+        value.name = self._names.fresh(f"{value.name}_shared")
+        self._graph.append(node := ir.node("Identity", [value], outputs=[output], name=""))
+        self._graph.outputs[self._graph.outputs.index(value)] = output
+        self.layouts[output] = Layout(0)
+        return node
+
     def stored(self, array: Array) -> ir.Value:
         value = ir.Value(name=self._names.fresh("batch_constant"), const_value=ir.Tensor(np.array(array)))
         self._graph.register_initializer(value)

@@ -162,6 +162,7 @@ class Editor:
             can_hold = graph is self._main or (self._names.root_of(node) is self._main and hides_weights(model))
             if (
                 can_hold
+                and self._names.can_move(value)
                 and not (must_stay(node) or value.is_graph_output())
                 and (tensor := stored_in(node)) is not None
             ):
@@ -172,8 +173,8 @@ class Editor:
                 graph.register_initializer(stored)
         self.origins.note_edit()
 
-    def name_nodes(self) -> None:
-        self._names.name_nodes(every_graph(self.origins.model))
+    def name_nodes(self, must_stay: Callable[[ir.Node], bool] = lambda _: False) -> None:
+        self._names.name_nodes(every_graph(self.origins.model), must_stay)
 
     def finish(self) -> None:
         """Make the model fit to be saved. onnxruntime's optimizer trusts `value_info`, so none may be stale."""

@@ -1,6 +1,7 @@
 """The names of a model's tensors and nodes. A tensor's name means the same values in the original and in the result."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import onnx_ir as ir
 
@@ -53,14 +54,14 @@ class Names:
                 if value.name in outer:
                     value.name = self.fresh(str(value.name))
 
-    def name_nodes(self, graphs: list[ir.Graph]) -> None:
+    def name_nodes(self, graphs: list[ir.Graph], must_stay: Callable[[ir.Node], bool]) -> None:
         """Give each node a name that no other node or tensor has, as some runtimes keep them all in one table."""
         nodes = [node for graph in graphs for node in graph]
         taken = {value.name for node in nodes for value in node.outputs}
         taken.update(value.name for graph in graphs for value in (*graph.inputs, *graph.initializers.values()))
         self._node_names.update(node.name for node in nodes)
         for node in nodes:
-            if not node.name or node.name in taken:
+            if not node.name or (node.name in taken and not must_stay(node)):
                 node.name = self.fresh(f"{node.name}_{node.op_type}" if node.name else node.op_type)
             taken.add(node.name)
 

@@ -82,8 +82,10 @@ def cuts_of(analysis: Analysis, node: ir.Node) -> dict[int, Cut]:
 
 
 def sliced_axes(analysis: Analysis, node: ir.Node) -> set[int]:
-    """The axes of a Slice, counted from the end. They are often constant where its bounds are not."""
+    """The axes of a Slice or a Split, counted from the end. They are often constant where the bounds are not."""
     rank, axes = len(analysis.shape(required(node)) or ()), analysis.constant(operand(node, 3))
+    if node.op_type == "Split":
+        axes = np.array(attribute(node, "axis", 0))
     return {axis % rank - rank for axis in (cuts_of(analysis, node) if axes is None else axes.ravel().tolist())}
 
 

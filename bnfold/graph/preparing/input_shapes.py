@@ -1,5 +1,6 @@
 """Giving a model's inputs other shapes, and refusing those that it cannot run."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
@@ -64,7 +65,9 @@ def declare(model: ir.Model, request: Request, forget: bool) -> None:
         for value in (*inner_inputs, *(value for node in graph for value in node.outputs)):
             if value.shape is not None:
                 value.shape = ir.Shape([None] * len(value.shape))
+    renamed: dict[int | str | None, int | str | None] = {}
     for value, sizes in request.items():
+        renamed |= {a: b for a, b in zip(sizes_of(value) or (), sizes, strict=False) if isinstance(a, str)}
         value.shape = ir.Shape(sizes)
     analysis = Analysis(model)
     names: dict[Dim, int | str | None] = {}
@@ -73,7 +76,7 @@ def declare(model: ir.Model, request: Request, forget: bool) -> None:
     for value in model.graph.outputs:
         if (shape := analysis.shape(value)) is None or value.is_graph_input():
             continue
-        noted = sizes_of(value) or ()
+        noted = tuple(renamed.get(size, size) for size in sizes_of(value) or ())
         noted = noted if len(noted) == len(shape) else (None,) * len(shape)
         pairs = zip(shape, noted, strict=True)
         value.shape = ir.Shape([dim if isinstance(dim, int) else names.get(dim) or old for dim, old in pairs])
@@ -184,18 +187,26 @@ def _stale_constants(graph: ir.Graph, before: Analysis, after: Analysis) -> Iter
             yield f"{describe(node)} holds a size that suits only the old shape"
 
 
+def _common_bounds(source: Shape, result: Shape) -> dict[tuple[int, int], Dim]:
+    """The pairs of axes at which a Reshape's input and output both start a new axis, with the size before them."""
+    pairs = itertools.product(range(len(source)), range(len(result)))
+    return {(i, j): size for i, j in pairs if (size := product(source[:i])) == product(result[:j])}
+
+
 def _keeps_old_size(node: ir.Node, changed: list[int], before: Analysis, after: Analysis) -> bool:
     old, result = before.shape(required(node)) or (), before.shape(node.outputs[0]) or ()
     new_result = after.shape(node.outputs[0]) or ()
     if op(node) == "Resize":
         return bool(operand(node, 3)) and any(result[axis:][:1] == new_result[axis:][:1] for axis in changed)
-    if op(node) == "Reshape":  # a -1 that stood for the batch would take up the surplus
-        return (
-            0 not in changed
-            and len(result) > 1
-            and result[0] == old[0]
-            and fixed(new_result[:1]) not in (None, old[:1])
-        )
+    if op(node) in ("Reshape", "Flatten"):
+        has_batch = 0 not in changed and len(result) > 1 and result[0] == old[0]
+        if has_batch and fixed(new_result[:1]) not in (None, old[:1]):  # its -1 would take up the surplus
+            return True
+        new = after.shape(required(node)) or ()
+        if fixed((*old, *result, *new, *new_result)) is not None:
+            bounds = _common_bounds(old, result)
+            lasting = {bounds[axes] for axes in _common_bounds(new, new_result) if axes in bounds}
+            return result == new_result or lasting != set(bounds.values())
     if op(node) == "Slice":  # an end that stood for "to the end" would crop
         settings = [[each.constant(operand(node, index)) for index in range(1, 5)] for each in (before, after)]
         if all(after.is_constant(value) and before.is_constant(value) for value in node.inputs[1:] if value):

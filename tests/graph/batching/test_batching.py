@@ -87,6 +87,8 @@ MENDED = {
     "divided by its size": lambda g, b: g.Div(x := tokens(g, b), g.Cast(g.Size(x), to=TensorProto.FLOAT)),
     "einsum": lambda g, b: g.Einsum(x := tokens(g, b), x, equation="...ic,...jc->i...j"),
     "lookup": lambda g, b: g.Gather(g.normal(8, 3), g.ArgMax(tokens(g, b), axis=2, keepdims=0)),
+    "an output of zeros": lambda g, b: [x := g.Relu(tokens(g, b)), g.ConstantOfShape(g.Shape(x))],
+    "a norm's scale for each sample": lambda g, b: g.LayerNormalization(tokens(g, b), np.tile(g.normal(8), (b, 1, 1))),
     "attention": attention,
     "lstm": lstm,
     "if": branches,
@@ -151,6 +153,11 @@ def test_a_node_that_would_mix_samples_is_named(recipe, batch):
 def test_a_constant_that_tells_samples_apart_is_refused():
     with pytest.raises(bnfold.BadInput, match="differs for each place in the batch"):
         opened(build(lambda g: g.Add(tokens(g, 2), g.normal(2, 1, 8))))
+
+
+def test_an_output_with_the_samples_inside_a_later_axis_is_refused():
+    with pytest.raises(bnfold.BadInput, match="interleaved in the output"):
+        opened(build(lambda g: g.Squeeze(g.Transpose(tokens(g, 1), perm=[1, 0, 2]), [1])))
 
 
 def test_verification_catches_a_rule_that_lets_samples_mix(monkeypatch):

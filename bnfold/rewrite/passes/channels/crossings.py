@@ -11,8 +11,8 @@ from bnfold.algebra.affine import Array, along
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.channels import ValueRange
 from bnfold.graph.inference.evaluator import Kernel, Signature, find_kernel
-from bnfold.graph.nodes import BATCHNORM, attribute, op, required
-from bnfold.graph.operators import Tag, tagged
+from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, required
+from bnfold.graph.operators import Tag, has, tagged
 from bnfold.graph.ops.settings import sliced_axes
 from bnfold.rewrite.edit import Edit
 from bnfold.rewrite.passes.channels.region import Channels, Region
@@ -34,8 +34,11 @@ def elementwise(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
     if not (kernel := find_kernel(analysis.opset, Signature.of(node), tuple(value and dtype for value in node.inputs))):
         raise Blocked("cannot be computed ahead of time")
     operands = [_operand(region, node, index, x) if value else None for index, value in enumerate(node.inputs)]
-    if op(node) == "Pow" and operands[1] and operands[1].radius.any():
-        raise Blocked("has exponents that vary within a channel")
+    if op(node) in ("Div", "Pow") and (first := operands[0]) and (second := operands[1]):
+        if op(node) == "Pow" and second.radius.any():
+            raise Blocked("has exponents that vary within a channel")
+        if np.any(second.spans_zero if op(node) == "Div" else first.spans_zero & (second.low < 0)):
+            raise Blocked("divides by numbers of both signs, so its result has no bound")
     return [x._replace(range=_result(kernel, operands, x.numbers.size).within(precision))]
 
 
@@ -121,13 +124,25 @@ def moved(region: Region, node: ir.Node, x: Channels) -> list[Channels]:
         overshoot = (2 + abs(attribute(node, "cubic_coeff_a", -0.75))) ** len(model.analysis.shape(data) or ())
         wider = ValueRange.around(results[0].range.center, results[0].range.radius * overshoot)
         results = [results[0]._replace(range=wider.within(model.precision(node.outputs[0])))]
-    if op(node) in ("Slice", "Split") and not np.array_equal(parts[0], np.arange(x.numbers.size)):
-        region.widths += (Width(y.numbers) for y in results)
+    if has(node, Tag.CAST):
+        results = [results[0]._replace(range=results[0].range.rounded(model.precision(node.outputs[0])))]
+    if op(node) in ("Slice", "Split") and x.axis in sliced_axes(model.analysis, node):
+        if not np.array_equal(parts[0], np.arange(x.numbers.size)):
+            region.widths += (Width(y.numbers) for y in results)
         (_slice if op(node) == "Slice" else _split)(region, node, x, parts)
-    elif op(node) == "Slice" and x.axis in sliced_axes(model.analysis, node):
-        _slice(region, node, x, parts)
+    if op(node) == "Reshape" and not attribute(node, "allowzero"):
+        _check_copied_sizes(region, node, x, results[0])
     _tell_size(region, node, results[0])
     return results
+
+
+def _check_copied_sizes(region: Region, node: ir.Node, x: Channels, y: Channels) -> None:
+    """A 0 in a Reshape's target copies the input's size at that index, so it must not pair channels with other axes."""
+    analysis = region.model.analysis
+    if (target := analysis.sizes(operand(node, 1))) is not None:
+        places = {x.axis + len(analysis.shape(required(node)) or ()), y.axis + len(target)}
+        if len(places) == 2 and any(target[place] == 0 for place in places if 0 <= place < len(target)):
+            raise Blocked("takes the length of another axis from the channels, or the reverse")
 
 
 def _split(region: Region, node: ir.Node, x: Channels, parts: list[Array]) -> None:

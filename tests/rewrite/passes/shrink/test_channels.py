@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from graphs import BN, build, error, folded, left, session, widths
+from onnx import TensorProto
 
 import bnfold
 
@@ -62,6 +63,11 @@ def dense_block(g):
     """Nothing but the BatchNorm that stays says that channels are dead."""
     y = g.Tanh(g.conv(image(g), outs=64))
     return head(g, g.Tanh(masked(g, y)))
+
+
+def rounding_error(g):
+    x = g.Tanh(wide(g, level=1))
+    return g.pointwise(g.Sub(x, g.Cast(g.Cast(x, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)), ins=64)
 
 
 # The widths of the layers that are left, in order.
@@ -185,6 +191,18 @@ WHOLE = {
             g.Transpose(g.Reshape(active(g, g.image()), [-1, 2, 32, 6, 6]), perm=[0, 2, 1, 3, 4]), [-1, 64, 6, 6]
         ),
     ),
+    "beyond the pole of a division": lambda g: g.pointwise(
+        g.Clip(g.Div(g.Add(g.Sigmoid(wide(g, g.image())), 1.0), [-1, -0.01, 1, 1, 1, 1.0]), -9.0, -3.0), ins=64
+    ),
+    "beyond the pole of a power": lambda g: g.pointwise(
+        g.Clip(g.Pow(g.Tanh(wide(g, mask=np.arange(64) < 63, level=1)), -1.0), -9.0, -2.0), ins=64
+    ),
+    "a zero that copies their number": lambda g: g.MatMul(
+        g.Transpose(g.Reshape(active(g, g.input(1, 6, 64, 1)), [64, 0])), g.normal(64, 6)
+    ),
+    "a zero that stands for their number": lambda g: g.MatMul(
+        g.Transpose(g.Reshape(active(g, g.input(1, 6, 64, 1)), [1, 1, 0, 64]), perm=[0, 1, 3, 2]), g.normal(64, 6)
+    ),
     "their number is an output": lambda g: [head(g, y := active(g)), g.Shape(y)],
     "shared weights": shared,
 }
@@ -212,6 +230,18 @@ def test_the_report_and_the_ways_to_turn_it_off():
     assert report.after.parameters == 2 * 32 * 54 + 32 + 6
     for option in ({"shrink": False}, {"adjacent_only": True}, {"keep": "relu"}):
         assert widths(folded(recipe, **option).model) == [64, 6]
+
+
+def test_a_constant_channel_is_rounded_by_a_cast():
+    model = build(rounding_error)
+    report = bnfold.fold(model, verify=False, skip="batchnorm")
+    feeds = {"x0": np.zeros((1, 6, 2, 2), np.float32)}
+    np.testing.assert_allclose(*(session(each).run(None, feeds)[0] for each in (report.model, model)), atol=2e-6)
+    assert report.channels_removed == 32
+
+
+def test_a_split_into_one_part():
+    assert widths(folded(lambda g: head(g, g.Split(active(g), [64], axis=1)), tidy=False).model) == [32, 6]
 
 
 def test_float16_and_an_old_split():
