@@ -102,7 +102,8 @@ def quantize(
             notes=(*search_notes, *shape_notes, *stream.notes, *kept.notes, *fold.notes),
         )
         if result.snr < min_snr:
-            raise CheckFailed(f"no int8 model reaches --min-snr {min_snr:g}: the best has {result.snr:.1f} dB", report)
+            miss = f"no int8 model reaches --min-snr {min_snr:g}: the best has {result.snr:.1f} dB"
+            raise CheckFailed(f"{miss}. Check that all samples are scaled as the model expects", report)
         report = _timed(report, original, result.file, split.held_out[0], runtime, min_speedup)
         if not draft:
             return replace(report, model=result.file.proto())

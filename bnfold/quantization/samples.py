@@ -89,7 +89,6 @@ class Samples:
             raise ValueError(f"its arrays must each have one row for each sample, and have the shapes {shapes}")
         for name, shape in shapes.items():
             dims = self._inputs[name].dims or ()
-            # An input without a batch axis, or a scalar, has its samples stacked along one more axis.
             if len(shape) < len(dims):
                 wanted = ", ".join(str(dim) if isinstance(dim, int) else "?" for dim in dims[1:])
                 raise ValueError(f"it has the shape {list(shape)}, and '{name}' needs [samples, {wanted}]")
@@ -126,8 +125,9 @@ class Samples:
             yield pixels[None]
 
     def _as_array(self, name: str, values: Any) -> Array:
-        if isinstance(values, Image):
-            return pixels_of(values, Layout.of(name, self._inputs[name].dims))[None]
+        if isinstance(values, Image | str | os.PathLike):
+            layout = Layout.of(name, self._inputs[name].dims)
+            return (pixels_of(values, layout) if isinstance(values, Image) else read_photo(Path(values), layout))[None]
         # A PyTorch tensor is known by its methods, so that torch need not be imported.
         return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
@@ -135,17 +135,22 @@ class Samples:
         """The samples of a batch, each with the rank that the model takes.
 
         Arrays of that rank have their samples along the batch axis. With one axis less they are a single sample, and
-        with one more they are a stack of whole feeds.
+        with one more they are a stack of whole feeds. A scalar holds for every sample.
         """
-        extra = {array.ndim - len(self._inputs[name].dims or array.shape) for name, array in batch.items()}
-        lengths = {array.shape[:1] for array in batch.values()}
-        if extra == {-1}:
+        extra = {name: array.ndim - self._rank(name, array) for name, array in batch.items()}
+        lengths = {len(array) for array in batch.values() if array.ndim}
+        if set(extra.values()) == {-1}:
             yield {name: array[None] for name, array in batch.items()}
-        elif len(lengths) > 1 or lengths == {()}:  # the inputs share no batch axis, so this is one feed
+        elif len(lengths) != 1:  # the inputs share no batch axis, so this is one feed
             yield batch
         else:
-            for row in range(lengths.pop()[0]):
-                yield {name: array[row if extra == {1} else slice(row, row + 1)] for name, array in batch.items()}
+            for row in range(lengths.pop()):
+                rows = {name: row if extra[name] == 1 else slice(row, row + 1) for name in batch}
+                yield {name: array[rows[name], ...] if array.ndim else array for name, array in batch.items()}
+
+    def _rank(self, name: str, array: Array) -> int:
+        dims = self._inputs[name].dims
+        return array.ndim if dims is None else len(dims)
 
     def _converted(self, name: str, array: Array, index: int) -> Array:
         """In the input's type. Data is copied, as a loader may fill the same buffer again."""

@@ -49,10 +49,12 @@ class Subject:
         if layer.op_type == "ConvTranspose":
             return "onnxruntime has no int8 ConvTranspose"
         if not analysis.is_constant(layer.inputs[1]):
-            return "the weights are not constant"
+            return "the weights are on the left" if analysis.is_constant(layer.inputs[0]) else "it has no weights"
         if (dtype := analysis.info(required(layer, 1)).dtype) != ir.DataType.FLOAT:
             return f"the type is {dtype.name.lower()}, and not float32"
-        return "the shapes are unknown or unusual, or values are not finite"
+        if layer in self.channels.layers:
+            return "its values are too large or not finite"
+        return "its shapes are unknown or unusual"
 
     def copy(self) -> "Copy":
         return Copy(self)

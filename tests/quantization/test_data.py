@@ -109,6 +109,7 @@ def test_a_folder_of_photos_with_strays_links_and_turned_photos(tmp_path):
 def test_photos_of_any_size_and_mode_fit_the_model():
     for index, pixels in enumerate(PIXELS):
         Image.fromarray(pixels).resize((9 + index, 30)).convert(["L", "P", "CMYK"][index % 3]).save(f"{index}.tiff")
+    assert bnfold.quantize(MODEL, data=[f"{index}.tiff" for index in range(20)], **SCALE).held_out_samples == 4
     report = bnfold.quantize(MODEL, data=".", samples=15, **SCALE)
     assert (report.calibration_samples, report.held_out_samples) == (12, 3)
 
@@ -127,6 +128,17 @@ def test_token_ids_beside_a_second_input():
     feeds = [{"x0": rng.integers(0, 50, (1, 5 + n)), "x1": rng.normal(size=(1, 1, 64)).astype("f")} for n in range(21)]
     result = bnfold.quantize(model, data=feeds[1:]).model
     assert snr(*(optimized(each).run(None, feeds[0])[0] for each in (result, model))) > 25
+
+
+def test_a_state_without_a_batch_axis_and_a_scalar():
+    def recipe(g):
+        y = g.dense(g.input(1, 64), 64, 64)
+        return g.Mul(g.Add(y, g.input(2, 1, 64)), g.input())
+
+    rng, model = np.random.default_rng(0), build(recipe)
+    arrays = {"x0": rng.normal(size=(20, 64)), "x1": rng.normal(size=(20, 2, 1, 64))}
+    shared, stacked = (bnfold.quantize(model, data=arrays | {"x2": gain}) for gain in (np.array(2), np.full(20, 2)))
+    assert shared.model == stacked.model and shared.input_shapes == {"x0": (1, 64), "x1": (2, 1, 64), "x2": ()}
 
 
 def with_nan():

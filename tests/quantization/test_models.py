@@ -104,7 +104,7 @@ def test_small_layers_stay_in_float_where_that_is_faster():
 def test_a_transformer_keeps_only_its_attention_in_float(shape, tmp_path):
     report = quantized(lambda g: transformer(g, shape))
     assert report.int8_layers >= 3
-    assert [layer.reason for layer in report.float_layers] == ["the weights are not constant"] * 2
+    assert [layer.reason for layer in report.float_layers] == ["it has no weights"] * 2
     found = kernels(report.model, tmp_path)
     assert found["MatMulIntegerToFloat"] == report.int8_layers and not found["Erf"]
 

@@ -26,7 +26,7 @@ def at_a_glance(report: QuantizeReport) -> Iterator[Line]:
     for layer in report.float_layers:
         by_reason[layer.reason].append(layer.name)
     for reason, names in by_reason.items():
-        yield Line("In float", f"{len(names)}, as {reason}: {listing(names, 2)}")
+        yield Line("In float", f"{listing(names, 2)}: {reason}")
     yield from (line for note in report.notes[:_MOST_NOTES] for line in Line("Note", note, "yellow").wrapped())
     if report.output:
         yield Line("Wrote", str(report.output))
