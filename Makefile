@@ -10,11 +10,12 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python models/train.py $(DEMO)
 	@set -e; for model in $(MODELS); do \
 	  for command in "export $$model.pt" "fold $$model.onnx" \
-	      "verify $$model.onnx $$model.folded.onnx" "bench $$model.onnx $$model.folded.onnx"; do \
+	      "verify $$model.onnx $$model.folded.onnx" "bench $$model.onnx $$model.folded.onnx" \
+	      "quantize $$model.onnx --data $(DEMO)/train.npz --samples 500"; do \
 	    printf '\n$$ bnfold %s\n' "$$command"; .venv-demo/bin/bnfold $$command; \
 	  done; \
 	done; echo
-	.venv-demo/bin/python models/accuracy.py $(foreach model,$(MODELS),$(model).onnx $(model).folded.onnx)
+	.venv-demo/bin/python models/accuracy.py $(foreach model,$(MODELS),$(addprefix $(model),.onnx .folded.onnx .int8.onnx))
 
 test: .venv-test/installed
 	.venv-test/bin/pytest -n auto --maxprocesses 4 -q
@@ -26,7 +27,7 @@ lint: .venv-test/installed
 
 benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks --chart build/benchmark.png
-	for name in commands scale quantizing recalibration costs portability; do .venv-benchmark/bin/python -m benchmarks.$$name || exit; done
+	for name in commands scale int8 kernels quantizing recalibration costs portability; do .venv-benchmark/bin/python -m benchmarks.$$name || exit; done
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-$*

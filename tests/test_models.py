@@ -29,6 +29,9 @@ def test_trained_models_export_with_no_flags_and_keep_their_accuracy(tmp_path, s
         assert name != "slim" or report.after.multiplications < report.before.multiplications / 2
         for model in (plain, folded):
             assert script("accuracy").count_correct(model) == (round(360 * accuracy), 360)
+        int8 = bnfold.quantize(plain, tmp_path / f"{name}.int8.onnx", data=tmp_path / "train.npz", samples=100).output
+        assert script("accuracy").count_correct(int8)[0] >= 360 * accuracy - 3
+        assert int8.stat().st_size < folded.stat().st_size / 2
 
 
 def test_study_measures_and_plots(tmp_path, script, monkeypatch):

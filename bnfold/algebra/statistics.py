@@ -10,6 +10,7 @@ import numpy as np
 from bnfold.algebra.affine import Array
 
 _PEAKS_KEPT = 12
+# A tail's heaviness is a usual value, plus a slope times how much more its peaks scatter than exponential ones would.
 _HEAVINESS, _SLOPE, _LIGHTEST, _HEAVIEST = 0.1, 0.5, 0.02, 0.3
 _LEAST_SPREAD = 0.005  # as a share of the threshold, for peaks that are all alike, such as those of white pixels
 
@@ -65,7 +66,7 @@ class Tail(NamedTuple):
 
 @dataclass(frozen=True)
 class Statistics:
-    """Those of one tensor, with one number for each channel."""
+    """The statistics of one tensor, with one number for each channel."""
 
     positions: float  # how many values a channel has in one sample
     mean: Array
@@ -81,7 +82,7 @@ class Statistics:
 
     @property
     def variance(self) -> Array:
-        """Sums in float32 cannot tell one that is far smaller than the power from zero."""
+        """It has a floor, since a variance far below the mean square is lost in the rounding of float32 sums."""
         return np.asarray(np.maximum(self.power - self.mean**2, 1e-7 * self.power))
 
     @property

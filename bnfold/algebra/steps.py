@@ -18,9 +18,10 @@ from bnfold.algebra.affine import Array, median
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.statistics import Statistics, Tail
 
-LEVELS = 255
-_NORM = 8  # stands in for the maximum over a row of weights, which has no useful slope
-_WEIGHT_NOISE = 2.0  # the limit on pairs costs some range, and errors in weights repeat at every position
+UINT8_MAX = 255
+_NORM = 8  # a row of weights has its step set by its maximum, and this p-norm is a smooth stand-in for that
+# Weights add more noise than their step suggests: `rounding.py` limits their range, and their errors repeat everywhere.
+_WEIGHT_NOISE = 2.0
 _OCTAVES = (2, 1, 1, 0.5, 0.5, 0.25, 0.25, 0.1)  # how far each round of the search looks
 _TRIALS = np.array([0, -0.25, 0.25, -0.5, 0.5, -1, 1])[:, None]  # of equal results the first is taken
 
@@ -76,7 +77,7 @@ def choose_steps(activations: Sequence[Activation], readers: Sequence[Reader]) -
         noise.linearize(relative[groups] * scales[grids])
         trials = np.minimum(scales * factors, _least(noise.largest_steps / relative[groups], grids))
         scales = _best(trials, grids, lambda each: noise.at(relative[groups] * each, zeros[grids]))  # noqa: B023
-        trials = np.where(zeros > 0, np.clip(zeros + np.rint(16 * octaves * _TRIALS), 1, LEVELS - 1), 0)
+        trials = np.where(zeros > 0, np.clip(zeros + np.rint(16 * octaves * _TRIALS), 1, UINT8_MAX - 1), 0)
         zeros = _best(trials, grids, lambda each: noise.at(relative[groups] * scales[grids], each))  # noqa: B023
     steps, typical = relative[groups] * scales[grids], median(relative)
     return Steps(relative / typical, scales * typical, zeros, *noise.by_source(steps, zeros[grids]))
@@ -90,7 +91,7 @@ class _Noise:
             return np.concatenate([np.broadcast_to(part(each), each.groups.shape) for each in activations])
 
         self.groups, self.grids = joined(lambda each: each.groups), joined(lambda each: each.grid)
-        self.largest_steps = joined(lambda each: each.ceiling / LEVELS)
+        self.largest_steps = joined(lambda each: each.ceiling / UINT8_MAX)
         self._starts = np.cumsum([0, *(each.groups.size for each in activations)])
         self._variance = joined(lambda each: each.statistics.variance)
         self._rounding = joined(lambda each: each.sensitivity * each.statistics.nonzero / 12)  # zeros are exact
@@ -101,13 +102,13 @@ class _Noise:
         self._readers = [_WeightNoise(each, slice(*self._starts[each.activation :][:2])) for each in readers]
 
     def needed_steps(self, zeros: Array) -> Array:
-        """The smallest that clip next to nothing."""
-        steps = np.maximum(self._above.reach / (LEVELS - zeros), self._below.reach / np.maximum(zeros, 1e-9))
+        """The smallest steps that clip next to nothing."""
+        steps = np.maximum(self._above.reach / (UINT8_MAX - zeros), self._below.reach / np.maximum(zeros, 1e-9))
         return np.asarray(np.clip(steps, 1e-20, self.largest_steps))
 
     def balanced_zero_points(self) -> Array:
         is_signed = np.bincount(self.grids, self._below.spread) > 0
-        trials = np.array([2, 4, 8, *range(16, LEVELS, 16)])[:, None] * is_signed
+        trials = np.array([2, 4, 8, *range(16, UINT8_MAX, 16)])[:, None] * is_signed
 
         def noise(zeros: Array) -> Array:
             return np.asarray(self._rounding * self.needed_steps(zeros) ** 2)
@@ -115,7 +116,7 @@ class _Noise:
         return _best(trials, self.grids, noise)
 
     def linearize(self, steps: Array) -> None:
-        """Take the weights' noise near these steps for a sum of terms that each depend on one step."""
+        """Approximate the weights' noise near these steps by one term for each step, so each can be chosen alone."""
         self._around, self._slopes = steps, np.zeros((2, steps.size))
         for reader in self._readers:
             self._slopes[:, reader.channels] += reader.shares(steps, self._variance)
@@ -130,7 +131,7 @@ class _Noise:
         return np.add.reduceat(self._in_activations(steps, zeros), self._starts[:-1]), np.array(in_weights)
 
     def _in_activations(self, steps: Array, zeros: Array) -> Array:
-        above = self._above.clipped(steps * (LEVELS - zeros)) * (steps < 0.999 * self.largest_steps)
+        above = self._above.clipped(steps * (UINT8_MAX - zeros)) * (steps < 0.999 * self.largest_steps)
         return np.asarray(self._rounding * steps**2 + self._clipping * (above + self._below.clipped(steps * zeros)))
 
 
@@ -155,7 +156,7 @@ class _WeightNoise:
 
 
 def _with_margin(activation: Activation) -> Tail:
-    """A channel that was silent in calibration may yet fire, so it gets some range, if that does little harm."""
+    """A channel that was silent in calibration may yet fire, so it gets some range. A sensitive one gets less."""
     tail, sensitivity = activation.statistics.above, activation.sensitivity
     typical = median(tail.reach) or tail.reach.max()
     margin = 0.02 * typical * np.sqrt(np.minimum(median(sensitivity) / sensitivity, 1))

@@ -92,7 +92,8 @@ def judged_tensors(model: ir.Model, analysis: Analysis) -> list[str]:
         found = properties[str(value.name)]
         return found.is_data and found.is_array and (not found.dtype or found.dtype.is_floating_point())
 
-    for node in model.graph:  # one before a layer, such as a mask's threshold, leaves the outputs smooth enough
+    # A discontinuity counts only if no layer follows. An early one, such as a mask's threshold, leaves outputs smooth.
+    for node in model.graph:
         sources = [value for value in node.inputs if value]
         is_jump = has(node, Tag.DISCONTINUOUS) and any(map(is_float, sources))
         if is_jump or (not has(node, Tag.LAYER) and not discontinuous.isdisjoint(sources)):

@@ -15,7 +15,7 @@ from bnfold.errors import BadInput
 
 Results = Sequence[Mapping[str, Array]]  # the tensors of each sample, by name
 
-_GAP = 4  # between two parts: the smallest deviation in one over the largest in the other
+_GAP = 4  # two parts are judged apart if all deviations in one are this many times those in the other
 
 
 class Part(NamedTuple):
@@ -86,7 +86,10 @@ def _variance(part: Part, wanted: Results) -> float:
 
 
 def _parts(name: str, wanted: Results) -> list[Part]:
-    """Channels come first or last. They are told apart by their numbers, as tools write the graph in many ways."""
+    """An output's parts, along its second or its last axis.
+
+    They are found from the values and not from a final Concat, since tools write that in many ways.
+    """
     arrays = [np.asarray(result[name]) for result in wanted]
     rank = arrays[0].ndim
     for axis in sorted({1, rank - 1}) if rank > 1 and {array.ndim for array in arrays} == {rank} else ():
@@ -109,7 +112,10 @@ def _sizes(arrays: Sequence[Array], axis: int) -> tuple[Array, Array]:
 
 
 def _divided(positions: Array, deviations: Array, is_score: Array) -> list[Array]:
-    """Cut at a gap in size, if the two sides lie apart on the axis, or if it sets scores apart from other things."""
+    """Split positions into groups at each large gap between their deviations.
+
+    A gap counts if it separates scores from other values, or if all on one side of it come before those on the other.
+    """
     ordered = positions[np.argsort(deviations[positions], kind="stable")]
     sizes = deviations[ordered]
     for cut in np.flatnonzero(sizes[1:] > _GAP * sizes[:-1])[::-1] + 1:

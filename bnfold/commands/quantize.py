@@ -22,6 +22,7 @@ from bnfold.data.images import PixelScale
 from bnfold.data.user_code import hosting
 from bnfold.errors import BadInput, CheckFailed, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
+from bnfold.files.encode import fits_in_one_file
 from bnfold.files.load import Document, ModelFile, ModelLike, reopen
 from bnfold.files.provenance import Provenance
 from bnfold.files.repairs import runnable
@@ -73,6 +74,7 @@ def quantize(
     provenance = Provenance()
     document = runnable(provenance.load(model))
     refuse_to_overwrite(target, model, data, *document.file.data_files, *runtime.custom_ops)
+    _check_quantizable(document)
     size, shaped = document.file.size, reshaped(document, set_shape, Checking(None, (), None, 0, runtime))
     document, original, shape_notes = shaped.document, shaped.document.file, shaped.notes
     analysis = Analysis(document.model)
@@ -112,6 +114,15 @@ def quantize(
         return replace(report, output=target, notes=report.notes + draft.publish(), written=draft.digests())
 
 
+def _check_quantizable(document: Document) -> None:
+    if not fits_in_one_file(document.model):
+        raise BadInput(f"{document.file.name} has over 2 GiB of weights, which is more than `quantize` takes")
+    if document.extras.training_info:
+        raise BadInput(f"{document.file.name} has training graphs; export it for inference")
+    if any(has(node, Tag.QUANTIZATION) or node.op_type.startswith("QLinear") for node in all_nodes(document.model)):
+        raise BadInput(f"{document.file.name} is quantized already: give the float model")
+
+
 def _pixel_scale(mean: PerChannel, std: PerChannel, order: str | None) -> PixelScale | None:
     if order is not None and order.lower() not in ("rgb", "bgr"):
         raise BadInput(f"--image-order is rgb or bgr, not {order!r}")
@@ -131,10 +142,6 @@ def _inputs(document: Document, analysis: Analysis, shapes: ShapesLike) -> dict[
 
 def _folded(document: Document, opset: int, sample: Feeds, runtime: Runtime) -> tuple[FoldReport, ModelFile]:
     """Every fold is made, since a step for each channel undoes whatever a fold does to the channels' ranges."""
-    if document.extras.training_info:
-        raise BadInput(f"{document.file.name} has training graphs; export it for inference")
-    if any(has(node, Tag.QUANTIZATION) or node.op_type.startswith("QLinear") for node in all_nodes(document.model)):
-        raise BadInput(f"{document.file.name} is quantized already: give the float model")
     options = Options(float_only=True, expand_weights=True, opset=max(opset, _LEAST_OPSET))
     report, file = rewrite(document, options, None, Checking(None, (), sample, 0, runtime))
     return replace(report, model=None), file

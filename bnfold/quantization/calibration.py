@@ -11,7 +11,7 @@ from bnfold.check.runtime import Feeds
 from bnfold.quantization.subject import Copy, Subject
 
 _REDUCTIONS = ("ReduceSum", "ReduceSumSquare", "ReduceMax", "ReduceMin")
-_AXES_AS_INPUT = 18  # the opset from which all reductions take them so; ReduceSum does from 13
+_AXES_AS_INPUT = 18  # from this opset on, reductions take their axes as an input; ReduceSum does from 13
 
 
 def calibrate(subject: Subject, tensors: Sequence[ir.Value], samples: Iterable[Feeds]) -> dict[ir.Value, Statistics]:
@@ -39,6 +39,7 @@ def _summaries(subject: Subject, copy: Copy, value: ir.Value) -> list[ir.Value]:
     rank, tensor = len(subject.view.analysis.shape(value) or ()), copy.values[value]
     axes = [axis for axis in range(rank) if axis - rank != subject.channels.axis(value)]
     summaries = [copy.append("Unsqueeze", [copy.append("Size", [tensor]), np.array([0])])]
+    # So steep a HardSigmoid is 1 for positive values and 0 for the rest, in one pass where Greater and Cast take two.
     is_positive = copy.append("HardSigmoid", [tensor], alpha=1e30, beta=0.0)
     for kind, source in [("ReduceSum", is_positive), *((kind, tensor) for kind in _REDUCTIONS)]:
         if kind == "ReduceSum" or subject.view.analysis.opset >= _AXES_AS_INPUT:

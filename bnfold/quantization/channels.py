@@ -45,8 +45,8 @@ class Channels:
     def __init__(self, view: ModelView, graph: ir.Graph) -> None:
         self._view = view
         self._axes: dict[ir.Value, int] = {}
-        self.layers: dict[ir.Node, Linear] = {}  # they can take in any scale for each channel, on either side
-        self.links: dict[ir.Node, list[Link]] = {}  # of the nodes that such a scale passes through
+        self.layers: dict[ir.Node, Linear] = {}  # those whose weights can absorb a per-channel scale on either side
+        self.links: dict[ir.Node, list[Link]] = {}  # for each node that such a scale passes through
         layers = {node: layer for node in graph if (layer := self._read_layer(node))}
         for node, layer in layers.items():
             self._assign(required(node), layer.axis)
@@ -63,13 +63,13 @@ class Channels:
                     self.links[node] = self._trace(node)
             for value in node.outputs:
                 self._assign(value, self._inherited_axis(node, value))
-        self.norms = set(filter(self._is_layer_norm, graph))  # they can take in any scale on their result
+        self.norms = set(filter(self._is_layer_norm, graph))  # those that can absorb one on their result
 
     def __contains__(self, value: ir.Value) -> bool:
         return value in self._axes
 
     def axis(self, value: ir.Value) -> int:
-        """Counted from the end."""
+        """The axis of the tensor's channels, counted from the end."""
         return self._axes[value]
 
     def count(self, value: ir.Value) -> int:
@@ -82,7 +82,7 @@ class Channels:
         return all(value in self for value in values) and len({(self.axis(x), self.count(x)) for x in values}) == 1
 
     def _assign(self, value: ir.Value, axis: int | None = None) -> None:
-        """The first axis that a tensor is given stays. By default it is the one after the batch's."""
+        """Record a tensor's channel axis, unless it has one already. By default it is the axis after the batch."""
         analysis = self._view.analysis
         dtype, shape = analysis.info(value)
         is_data = dtype == ir.DataType.FLOAT and not analysis.is_constant(value) and not value.is_initializer()
@@ -91,6 +91,7 @@ class Channels:
 
     def _inherited_axis(self, node: ir.Node, value: ir.Value) -> int | None:
         shape = self._view.analysis.shape
+        # An elementwise result has its channels where an input of the same shape has them.
         alike = (source for source in node.inputs if source and source in self and shape(source) == shape(value))
         return next(map(self.axis, alike), None)
 
@@ -150,6 +151,6 @@ class Channels:
         return Link(source, labels[given] - _FIRST_LABEL, target, given)
 
     def _inherited_axis_of_one(self, source: ir.Value, target: ir.Value) -> int | None:
-        """A single channel's label says nothing of its axis."""
+        """With only one channel, the labels do not vary along any axis. So the axis is taken to stay as it was."""
         ranks = [len(self._view.analysis.shape(value) or ()) for value in (source, target)]
         return self.axis(source) if ranks[0] == ranks[1] else None

@@ -1,8 +1,8 @@
 """How long each operation takes in float and in int8, in nanoseconds.
 
-Choosing by this model, and not by timing, makes the same call give the same file. Each number was measured with
-onnxruntime 1.32's profiler, on one thread of an AMD EPYC (Zen 5) with AVX-512 VNNI. `python -m benchmarks.kernels`
-measures them again.
+Choosing by this model, and not by timing, makes the same call give the same file. The numbers are from
+onnxruntime 1.32's profiler, on one thread of an AMD EPYC (Zen 5) with AVX-512 VNNI. Without VNNI, dense products gain
+2x and not 3.5x. `python -m benchmarks.kernels` times the same kernels on any CPU.
 """
 
 import math
@@ -36,16 +36,17 @@ class Time:
 
 
 _NODE = Time(1000, 1500)  # to start a kernel
-_PRODUCT = Time(0.0098, 0.0028)  # 3x3 Conv, 64 to 64 channels on 56x56: 1136 us and 321 us
-_RESULT = Time(0.03, 0.08)  # 1x1 Conv, 16 to 96 channels on 112x112: 218 us and 157 us
-_WEIGHT = Time(0.06, 0.015)  # to fetch it from beyond the core's own cache, which is most of a Gemm on one row
-_UNFOLDING = Time(0, 28)  # of one window of one group, where no fast kernel fits: the first Conv above
+# Layers. Each comment has the measurement behind the number, in float and then in int8.
+_PRODUCT = Time(0.0098, 0.0028)  # per multiplication. 3x3 Conv, 64 to 64 channels on 56x56: 1136 us and 321 us
+_RESULT = Time(0.03, 0.08)  # per output value. 1x1 Conv, 16 to 96 channels on 112x112: 218 us and 157 us
+_WEIGHT = Time(0.06, 0.015)  # per weight read from memory, which is most of the time of a Gemm on one row
+_UNFOLDING = Time(0, 28)  # per position and group, where int8 has to copy each window (im2col) first
 _NARROW_PRODUCT = Time(0.05, 0)  # extra in float, for groups of under 8 channels: 253 us with 32 groups of 4 on 28x28
 _DEPTHWISE_TAP = Time(0.016, 0.02)  # 240 channels on 28x28: 3x3 takes 46 us and 49 us, and 5x5 86 us and 108 us
-_DEPTHWISE_RESULT = Time(0.09, 0.1)  # and 1x1 22 us and 21 us
-_UNALIGNED = 3  # times as long in int8, for other numbers of channels
-_FEW_CHANNELS = 1.6  # and for under 64: 3x3 on 32 channels of 112x112 takes 64 us and 175 us
-# For each value that is read, on 240 channels of 28x28. In float, an Add or a HardSwish is often part of its Conv.
+_DEPTHWISE_RESULT = Time(0.09, 0.1)  # per output value. On the same tensor, 1x1 takes 22 us and 21 us
+_UNALIGNED = 3  # times as long in int8, if the channels are no multiple of DEPTHWISE_CHANNELS
+_FEW_CHANNELS = 1.6  # the same for under 64 channels: 3x3 on 32 channels of 112x112 takes 64 us and 175 us
+# Other operations, per value, measured on 240 channels of 28x28. In float, a Conv often absorbs an Add or a HardSwish.
 _ELEMENT = {
     Kind.ADD: Time(0.08, 0.13),
     Kind.GATE: Time(0.15, 0.28),
@@ -62,7 +63,7 @@ CONVERSION = 0.15  # QuantizeLinear takes 0.08 and DequantizeLinear 0.12, and 0.
 RELAYOUT = 0.11  # more at a float Conv, which wants its channels in blocks
 RESCALING = 0.13  # more at a border, for a Mul by a number for each channel
 UNFUSING = 0.2  # more for a float HardSwish after an int8 Conv, as it is then two passes of its own
-CONVERSION_NODE = 1000
+CONVERSION_NODE = 1000  # once for each such tensor, to start the kernel
 
 
 def time_of(operation: Operation, statistics: Mapping[ir.Value, Statistics]) -> Time:

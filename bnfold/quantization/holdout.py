@@ -12,10 +12,10 @@ from bnfold.quantization.samples import Samples
 _FEWEST_SAMPLES = 10
 _FEWEST_FEEDS = 3
 _STRIDE = 5  # one sample in so many is held out
-_EXAMPLES = 8
+_EXAMPLES = 8  # calibration feeds that are kept for measuring sensitivity
 _HELD_BYTES = 2**25
-_FEWEST_HELD, _MOST_HELD = 24, 1024  # the limits on how many feeds are kept, whatever their size
-_REMEMBERED = 100_000  # digests of samples
+_FEWEST_HELD, _MOST_HELD = 24, 1024  # feeds; between these limits, as many are held out as fit in _HELD_BYTES
+_REMEMBERED = 100_000  # the most samples whose digests are kept, to find duplicates
 
 
 class Split:
@@ -25,7 +25,7 @@ class Split:
         self._samples, self._rest = samples, iter(samples)
         self.held_out: list[Feeds] = []
         self.examples: list[Feeds] = []  # the first of those that calibrate
-        self.calibrated = 0  # how many feeds did
+        self.calibrated = 0  # the number of feeds that calibrate
         self._digests: set[bytes] = set()
         if (first := next(self._rest, None)) is None:
             raise self._too_few(0)

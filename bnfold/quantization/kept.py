@@ -17,7 +17,10 @@ class KeptNodes:
         self._used: set[str] = set()
 
     def named(self, document: Document) -> Document:
-        """The model with a name on each node. One without is known by its output, which folding may rename."""
+        """The model with a name on each node.
+
+        Users refer to an unnamed node by its output. Folding may rename that, so the name is remembered here.
+        """
         before = {node: name_of(node) for node in all_nodes(document.model)}
         Editor(document.model, Analysis(document.model)).name_nodes()
         self._former_names = {name_of(node): name for node, name in before.items() if name_of(node) != name}

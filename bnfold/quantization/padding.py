@@ -69,7 +69,7 @@ def _joined_by(view: ModelView, node: ir.Node) -> Iterator[ir.Value]:
 
 
 def _stays_finite(view: ModelView, node: ir.Node) -> bool:
-    """Whether a node works number by number, and could make no NaN of a new channel, which no zero weight removes."""
+    """Whether a node is elementwise and cannot turn the added zeros into NaNs, which zero weights would pass on."""
     if op(node) == "Div":
         return view.analysis.is_constant(node.inputs[1])
     return has(node, Tag.ELEMENTWISE) and has(node, Tag.MONOTONIC) and op(node) != "Pow"
@@ -81,7 +81,7 @@ def _spares_channels(view: ModelView, node: ir.Node) -> bool:
 
 
 def _with_zeros(layer: Linear, axis: int, count: int) -> Linear:
-    """More groups, outputs or inputs, by their axis in the weights."""
+    """The layer with `count` more groups (axis 0), outputs (1) or inputs (2), all with weights of zero."""
     weights = np.multiply(layer.weights.read(), layer.factor(), dtype=np.float32)
     weights = np.pad(weights, [(0, count * (each == axis)) for each in range(weights.ndim)])
     return Linear(Weights.of(weights), layer.window, np.pad(layer.bias, (0, count * (axis < 2))))

@@ -17,7 +17,7 @@ from bnfold.algebra.dims import fixed
 from bnfold.algebra.linear import Linear
 from bnfold.algebra.rounding import rounded
 from bnfold.algebra.statistics import Statistics
-from bnfold.algebra.steps import LEVELS
+from bnfold.algebra.steps import UINT8_MAX
 from bnfold.files.load import ModelFile
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.editor import Editor
@@ -30,7 +30,7 @@ from bnfold.quantization.subject import Subject
 from bnfold.rewrite.edit import Edit, New, Operand, commit
 
 _HARD_SIGMOID = Affine(1 / 6, 1 / 2)
-_ZERO_TO_ONE = Grid(1 / LEVELS, 0)
+_ZERO_TO_ONE = Grid(1 / UINT8_MAX, 0)
 _SIGMOID_INPUT = Grid(0.05, 128)  # beyond 6.4 on either side, a Sigmoid rounds to 0 or 1 in 8 bits
 
 
@@ -39,7 +39,7 @@ def write(subject: Subject, statistics: dict[ir.Value, Statistics], scheme: Sche
 
 
 class _Writer:
-    """It reads the subject's nodes in order, and plans one edit of a copy."""
+    """Goes through the float model's nodes in order, and collects one edit that turns a copy of it into QDQ."""
 
     def __init__(self, subject: Subject, statistics: dict[ir.Value, Statistics], scheme: Scheme) -> None:
         self._subject, self._statistics, self._scheme = subject, statistics, scheme
@@ -137,7 +137,7 @@ class _Writer:
         return New("Conv", inputs, {} if op(like) == "Conv" else _window(layer), like=like)
 
     def _define(self, value: ir.Value, scaled: New) -> None:
-        """Whatever still reads the plain tensor gets it from the scaled one."""
+        """Record the node that gives a tensor in scaled form. Float readers get it with the gains undone."""
         self._scaled[value] = scaled
         gain, plain = self._scheme.gain(value), _times(scaled, self._undoing(value))
         # Several readers may be a SiLU or a GELU that is spelled out, which onnxruntime should go on fusing.
@@ -149,7 +149,7 @@ class _Writer:
         self._edit.replacements[self._copy.values[value]] = plain
 
     def _nearest_form(self, value: ir.Value) -> tuple[Operand, Affine]:
-        """The tensor as its producer gives it, and what makes that plain."""
+        """The tensor in the form that costs no further node, and the transform that would make that form plain."""
         return (self._scaled[value], self._undoing(value)) if value in self._scaled else (self._plain(value), IDENTITY)
 
     def _plain(self, value: ir.Value) -> Operand:
@@ -167,9 +167,9 @@ class _Writer:
         return self._rounded[value]
 
     def _needs_fence(self, value: ir.Value) -> bool:
-        """Whether onnxruntime would take a QuantizeLinear here as leave to make int8 of the float node before it.
+        """Whether a QuantizeLinear here would make onnxruntime convert the float node before it to int8 as well.
 
-        It would round a layer's weights with one step for all, or run a MaxPool in a layout that is ten times slower.
+        It would then round a layer's weights with one step for all, or run a MaxPool ten times slower.
         """
         node = value.producer()
         while op(node) in ("Relu", "Clip") and node is not None:

@@ -17,8 +17,10 @@ from bnfold.quantization.subject import Subject
 
 
 class Regions:
-    """A *region* is a set of tensors that channels flow between. It ends at layers and gates, which take in any steps,
-    and at *borders*, where a tensor is made or needed as it was, so that steps for each channel take a Mul.
+    """A *region* is a set of tensors that the same channels flow through, as around an Add, a pool or a Concat.
+
+    It ends at layers and gates, which absorb per-channel steps for free. It also ends at *borders*: tensors that a
+    float node makes or needs unscaled, so that per-channel steps cost a Mul there.
     """
 
     def __init__(
@@ -45,7 +47,10 @@ class Regions:
         return [link._replace(target=operation.outputs[0]) for link in links] if operation.ceiling else links
 
     def _carriers(self) -> set[ir.Node]:
-        """The float nodes that work on scaled tensors as they are: the runs of them that have no border."""
+        """The float nodes that can stay as they are on scaled tensors, such as a Relu between two layers.
+
+        Connected ones count only if none of them is at a border, since the scale has to be undone there anyway.
+        """
         links = {
             node: links
             for node, links in self._channels.links.items()
@@ -77,7 +82,11 @@ class Regions:
         return dict(zip(self._tensors, np.split(roots, np.cumsum(counts)[:-1]), strict=True))
 
     def _grids(self, moves: Sequence[Operation], statistics: Mapping[ir.Value, Statistics]) -> dict[ir.Value, int]:
-        """Integers that are only moved keep their grid. That of a Relu's result starts at zero, and suits no other."""
+        """A number for each tensor, which is the same for those that share a scale and a zero point.
+
+        They do where integers are only moved. But a Relu's result needs a zero point of 0, so it shares with no
+        tensor that has negative values.
+        """
         signed = {value for value, each in statistics.items() if each.is_signed}
         pairs: list[tuple[ir.Value, ir.Value]] = []
         for move in moves:

@@ -19,9 +19,9 @@ from bnfold.quantization.regions import Regions
 from bnfold.quantization.sensitivity import Sensitivities
 from bnfold.quantization.subject import Subject
 
-# Below minus so much, an activation function is all but zero, and its input needs no range there.
+# HardSwish is zero below -3, and SiLU nearly so below -8. So their inputs need no range beyond that.
 _HARDSWISH_FLOOR, _SILU_FLOOR = 3.0, 8.0
-# With one step for all channels the small ones drown, which does several times the harm of as much white noise.
+# With one step for all channels, the small ones round to zero. That costs several times the SNR of white noise.
 _DROWNING = 4.0
 
 
@@ -36,7 +36,7 @@ class Scheme:
     carriers: set[ir.Node]  # float nodes that work on the scaled tensors as they are
     gains: dict[ir.Value, Affine] = field(default_factory=dict)  # what makes all channels of a tensor fit one grid
     grids: dict[ir.Value, Grid] = field(default_factory=dict)
-    noise: dict[ir.Value | Operation, float] = field(default_factory=dict)  # from each tensor, and each one's weights
+    noise: dict[ir.Value | Operation, float] = field(default_factory=dict)  # by tensor, and by layer for its weights
 
     def gain(self, value: ir.Value) -> Affine:
         return self.gains.get(value, IDENTITY)
@@ -54,7 +54,7 @@ class _Problem(NamedTuple):
 
 
 class Designer:
-    """Makes schemes. Each region is solved by itself, and only once."""
+    """Makes a scheme for any choice of operations. Regions are solved one by one, and their solutions are cached."""
 
     def __init__(
         self, subject: Subject, statistics: Mapping[ir.Value, Statistics], sensitivities: Sensitivities
@@ -111,7 +111,7 @@ class Designer:
         return _DROWNING * (self._solve(problem.with_one_step()).noise - self._solve(problem).noise) < allowed_noise
 
     def _design_gate(self, scheme: Scheme, operation: Operation) -> None:
-        """The gate takes on the difference between the steps of the data and those of the result."""
+        """A gated Mul's data and result may have different steps. Its gate is then scaled by their ratio."""
         data, gate = operation.inputs
         scheme.gains[gate] = gain = scheme.gain(operation.outputs[0]).undoing(scheme.gain(data))
         factors = gain.scale.ravel()

@@ -11,7 +11,7 @@ from bnfold.graph.nodes import op, readers
 from bnfold.quantization import costs
 from bnfold.quantization.operations import Kind, Operation
 
-_FLOAT = "what has no int8 kernel"
+_FLOAT = "float"  # stands for every node without an int8 kernel, and for the model's inputs and outputs
 _NEVER = 1e18  # nanoseconds
 
 
@@ -49,7 +49,7 @@ def select(
         choice.if_mixed(in_int8, rescaled, costs.RESCALING * size)
         hardswish = [each for each in following if each and op(each.node) == "HardSwish"]
         choice.if_mixed([maker] if maker else [], hardswish, costs.UNFUSING * size)
-        if maker and maker.kind is Kind.MOVE:  # from an int8 maker its numbers come rounded already
+        if maker and maker.kind is Kind.MOVE:  # in int8 it only moves integers, which adds no noise
             choice.if_mixed(in_int8, [maker], price * noise[value])
         else:
             choice.if_any(in_int8, price * noise[value])

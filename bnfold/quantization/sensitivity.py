@@ -23,7 +23,7 @@ _log = logging.getLogger("bnfold")
 
 _RUNS = 300  # of the model, to be shared among the tensors
 _FEWEST_SAMPLES = 2
-_LEAST = 1e-12  # no sensitivity is taken for zero, as other samples may show one
+_LEAST = 1e-12  # a tensor that shows no sensitivity on a few samples may still have some
 
 
 class Sensitivities(dict[ir.Value, Array]):
@@ -38,7 +38,7 @@ class Sensitivities(dict[ir.Value, Array]):
         tensors = [value for value in subject.tensors() if value in statistics]
         steps = {value: self._likely_steps(value) for value in tensors if self._is_measured(value)}
         measured = _measure(subject, steps, samples, judged)
-        for value in reversed(tensors):
+        for value in reversed(tensors):  # from the outputs back, as each needs those of its readers' results
             shares = sum(self._by_reader(value), self._by_size(value) * (value.is_graph_output() or not value.uses()))
             shares = np.maximum(shares, 1e-6 * median(shares)) if median(shares) else shares + self._by_size(value)
             if value in measured:
@@ -47,24 +47,24 @@ class Sensitivities(dict[ir.Value, Array]):
             self[value] = shares
 
     def before_activation(self, operation: Operation) -> Array:
-        """That of a layer's own result. What a Relu turns into zero takes its noise with it."""
+        """The sensitivity of an operation's result before its Relu, which removes the noise of what it sets to zero."""
         result = operation.outputs[0]
         return self[result] * (self._statistics[result].nonzero if operation.ceiling else 1)
 
     def _is_measured(self, value: ir.Value) -> bool:
-        """The others lie between operators that hand noise on in a simple way, and there can be very many."""
+        """Results of filters and moves are not, to save runs: theirs follows from their int8 readers' weights."""
         maker = self._makers.get(value)
         is_border = value.is_graph_output() or not all(map(self._operations.get, readers(value)))
         return is_border or maker is None or maker.kind not in (Kind.FILTER, Kind.MOVE)
 
     def _likely_steps(self, value: ir.Value) -> Array:
-        """Those that the tensor would get if no other had a say."""
+        """The steps that the tensor would get by itself, without regard to its region or to any weights."""
         sensitivity = self._by_size(value)
         steps = choose_steps([Activation(self._statistics[value], sensitivity, np.arange(sensitivity.size), 0)], [])
         return np.asarray(steps.relative * steps.scales)
 
     def _by_reader(self, value: ir.Value) -> Iterator[Array]:
-        """Each reader's part, as if the noise in different channels and at different positions stayed independent."""
+        """The sensitivity through each reader, taking the noise to be independent across channels and positions."""
         for node in readers(value):
             operation = self._operations.get(node)
             if operation and operation.layer:

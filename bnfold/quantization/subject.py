@@ -61,7 +61,7 @@ class Subject:
 
 
 class Copy:
-    """A model that shares the subject's weights. `nodes` and `values` lead from the subject's to its own."""
+    """A model that shares the subject's weights. `nodes` and `values` give the twin of each of the subject's."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject, self.model = subject, subject.document.model.clone()

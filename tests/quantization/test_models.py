@@ -220,6 +220,13 @@ def test_a_model_with_nothing_to_quantize_is_refused_with_the_reason(model, caus
         bnfold.quantize(model, data=rows_for(model))
 
 
+def test_a_model_past_the_limit_of_one_file_is_refused(monkeypatch, tmp_path):
+    source = save(model := build(small_net), tmp_path / "model.onnx", **EXTERNAL)
+    monkeypatch.setattr("bnfold.limits.PROTOBUF_BYTES", 20_000)
+    with pytest.raises(bnfold.BadInput, match="more than `quantize` takes"):
+        bnfold.quantize(source, tmp_path / "int8.onnx", data=rows_for(model))
+
+
 def test_a_quantized_model_is_refused():
     with pytest.raises(bnfold.BadInput, match="quantized already"):
         bnfold.quantize(model := quantized(small_net).model, data=rows_for(model))
