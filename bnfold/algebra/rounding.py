@@ -26,14 +26,19 @@ def rounded(layer: Linear, input_step: float, input_mean: Array) -> Rounded:
     weights = np.multiply(layer.weights.read(), layer.factor(), dtype=np.float32)
     # The order in which runtimes multiply: tap by tap, and within a tap channel by channel.
     rows = np.moveaxis(weights, 2, -1).reshape(layer.outputs, -1)
-    pairs = 0 if layer.groups == layer.inputs == layer.outputs > 1 else rows.shape[1] // 2  # depthwise kernels use none
+    is_depthwise = layer.groups == layer.inputs == layer.outputs > 1  # these kernels add in 32 bits
+    pairings = [] if is_depthwise else _pairings(rows.shape[1], inputs)
 
-    steps = np.maximum(abs(rows).max(1) / _LARGEST_WEIGHT, abs(_sums(rows, pairs)).max(1, initial=0) / _LARGEST_PAIR)
+    steps = abs(rows).max(1) / _LARGEST_WEIGHT
+    for firsts in pairings:
+        steps = np.maximum(steps, abs(rows[:, firsts] + rows[:, firsts + 1]).max(1, initial=0) / _LARGEST_PAIR)
     steps = np.maximum(steps, abs(layer.bias) / (input_step * _LARGEST_BIAS))
     steps = np.where(steps > 1e-25, steps, 1e-6).astype(np.float32)
     exact = rows / steps[:, None]
     codes = _with_error_feedback(exact.reshape(layer.outputs, -1, inputs), kernel).reshape(exact.shape)
-    codes[:, 0 : 2 * pairs : 2] -= np.sign(sums := _sums(codes, pairs)) * (abs(sums) > _LARGEST_PAIR)
+    for firsts in pairings:  # rounding may have taken a pair past the limit
+        sums = codes[:, firsts] + codes[:, firsts + 1]
+        codes[:, firsts] -= sums - sums.clip(-_LARGEST_PAIR, _LARGEST_PAIR)
 
     errors = (codes - exact).reshape(groups, outputs, -1, inputs).sum(2)
     drift = np.einsum("goi,gi->go", errors, input_mean.reshape(groups, inputs)).ravel()
@@ -55,5 +60,8 @@ def _with_error_feedback(exact: Array, kernel: list[int]) -> Array:
     return codes.swapaxes(0, 1)
 
 
-def _sums(rows: Array, pairs: int) -> Array:
-    return np.asarray(rows[:, 0 : 2 * pairs : 2] + rows[:, 1 : 2 * pairs : 2])
+def _pairings(length: int, channels: int) -> list[Array]:
+    """Where the pairs of a row start. onnxruntime pairs along the whole row, and OpenVINO within each tap."""
+    along_row, places = np.arange(0, length - 1, 2), np.arange(length) % channels
+    within_taps = np.flatnonzero((places % 2 == 0) & (places + 1 < channels))
+    return [along_row, within_taps] if channels % 2 else [along_row]

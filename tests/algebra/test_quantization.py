@@ -95,6 +95,13 @@ def test_rounded_weights_are_close_fit_in_pairs_and_keep_the_mean():
     assert (abs(drift) < 0.01 * steps).all()
 
 
+def test_with_three_channels_the_pairs_of_both_runtimes_fit():
+    weights = np.random.default_rng(0).normal(1, 0.3, (64, 3, 7, 7))
+    taps = np.moveaxis(rounded(conv(weights, np.zeros(64)), 1, np.zeros(3)).weights, 1, -1).astype(int)
+    in_onnxruntime, in_openvino = taps.reshape(64, -1)[:, :-1].reshape(-1, 2).sum(1), taps[..., :2].sum(-1)
+    assert in_onnxruntime.max() == in_openvino.max() == 128
+
+
 def test_a_bias_far_larger_than_its_weights_does_not_overflow():
     _, steps, offsets = rounded(conv(np.full((2, 4, 1, 1), 1e-12), np.array([5.0, -5])), 1e-3, np.zeros(4))
     assert np.allclose(offsets * steps * 1e-3, [5, -5])
