@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -39,7 +40,7 @@ class Result:
     model: str
     tool: str
     speedup: float
-    openvino_speedup: float
+    openvino_speedup: float | None  # None if the file does not load there
     size: float  # as a share of the float file's
     seconds: float  # of CPU time, that the tool took
     points_lost: float | None = None  # of top-1 accuracy, if the photos are labeled
@@ -116,20 +117,29 @@ def measure(source: Path, calibration: np.ndarray, images: np.ndarray, labels: n
             start = time.process_time()
             TOOLS[tool](source, path, calibration)
             seconds[tool] = time.process_time() - start
-        speedups = (compare(runtime, images[:1].shape, source, [*paths.values()])[1] for runtime in ("on", "OpenVINO"))
-        for (tool, path), speedup, openvino_speedup in zip(paths.items(), *speedups, strict=True):
+        shape, loading = images[:1].shape, [tool for tool in TOOLS if _loads_in_openvino(paths[tool])]
+        speedups = compare("on", shape, source, [*paths.values()])[1]
+        in_openvino = dict(zip(loading, compare("OpenVINO", shape, source, [*map(paths.get, loading)])[1], strict=True))
+        for (tool, path), speedup in zip(paths.items(), speedups, strict=True):
             size = path.stat().st_size / source.stat().st_size
-            result = Result(source.stem.partition(".")[0], tool, speedup, openvino_speedup, size, seconds[tool])
+            result = Result(source.stem.partition(".")[0], tool, speedup, in_openvino.get(tool), size, seconds[tool])
             results.append(result)
             if tool in QUANTIZERS:
                 _judge(result, path, images, wanted, labels)
     return results
 
 
+def _loads_in_openvino(path: Path) -> bool:
+    """In a process of its own, since some int8 files crash it."""
+    script = "import sys, openvino; openvino.Core().compile_model(sys.argv[1], 'CPU')"
+    return not subprocess.run([sys.executable, "-c", script, path], capture_output=True).returncode
+
+
 def _judge(result: Result, path: Path, images: np.ndarray, wanted: np.ndarray, labels: np.ndarray | None) -> None:
     got = _logits("on", path, images)
     result.snr_db = _decibels(got, wanted)
-    result.openvino_snr_db = _decibels(_logits("OpenVINO", path, images[::4]), wanted[::4])
+    if result.openvino_speedup:
+        result.openvino_snr_db = _decibels(_logits("OpenVINO", path, images[::4]), wanted[::4])
     result.agreement = 100 * float(np.mean(got.argmax(1) == wanted.argmax(1)))
     if labels is not None:
         result.points_lost = 100 * float(np.mean(wanted.argmax(1) == labels) - np.mean(got.argmax(1) == labels))
@@ -153,7 +163,8 @@ def print_results(results: list[Result]) -> None:
     rows = [asdict(each) for each in results]
     for tool in TOOLS:
         own = [row for row in rows if row["tool"] == tool]
-        means = {key: geometric_mean(row[key] for row in own) for key in ("speedup", "openvino_speedup")}
+        complete = (key for key in ("speedup", "openvino_speedup") if all(row[key] for row in own))
+        means = {key: geometric_mean(row[key] for row in own) for key in complete}
         rows.append({"model": "geometric mean", "tool": tool, **means})
     cells = [
         ["" if row.get(key) is None else form.format(row[key]) for key, (_, form) in _COLUMNS.items()] for row in rows

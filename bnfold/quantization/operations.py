@@ -19,7 +19,7 @@ from bnfold.quantization.channels import Channels, gated_result
 
 class Kind(Enum):
     LAYER = auto()  # a Conv, Gemm or MatMul
-    FILTER = auto()  # a BatchNorm or an AveragePool, which is written as a depthwise Conv
+    FILTER = auto()  # a BatchNorm, an AveragePool or a lone Relu, which is written as a depthwise Conv
     ADD = auto()
     GATE = auto()  # a Mul by a Sigmoid or the like with one number for each channel, as in squeeze-and-excite
     SWISH = auto()  # x * gate(x): a HardSwish, or a SiLU
@@ -86,6 +86,10 @@ def _read(view: ModelView, node: ir.Node, channels: Channels) -> Operation | Non
     if is_image and (found := view.affine_of(node)) and (found.transform.sizes or op(node) == BATCHNORM):
         layer = identity(channels.count(node.outputs[0]), len(shape) - 2).after(found.transform)
         return Operation(Kind.FILTER, (node,), (required(node, found.operand),), layer)
+    if is_image and op(node) == "Relu":
+        # Left in float between int8 nodes it costs two conversions, and after a Concat it crashes OpenVINO 2026.
+        layer = identity(channels.count(node.outputs[0]), len(shape) - 2)
+        return Operation(Kind.FILTER, (node,), inputs, layer, ceiling=math.inf) if inputs else None
     if not (linked := tuple(link.source for link in channels.links.get(node, ()))):
         return None
     if result := gated_result(node):

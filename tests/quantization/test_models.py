@@ -89,7 +89,7 @@ def test_every_layer_runs_in_int8(recipe, tmp_path):
     assert not {"Conv", "FusedConv", "Gemm", "FusedGemm", "BatchNormalization"} & set(kernels(report.model, tmp_path))
 
 
-@pytest.mark.parametrize("recipe", [residual, inverted_residual, branches, split_and_silu])
+@pytest.mark.parametrize("recipe", [residual, inverted_residual, dense_block, branches, split_and_silu])
 def test_the_integers_are_converted_only_at_the_ends(recipe, tmp_path):
     found = kernels(quantized(recipe, least=22).model, tmp_path)
     assert (found["QuantizeLinear"], found["DequantizeLinear"], found["Transpose"]) == (1, 1, 2)
