@@ -10,9 +10,8 @@ import onnx
 
 import bnfold
 from benchmarks import zoo
-from benchmarks.chart import draw_chart
 from benchmarks.counts import count
-from benchmarks.results import Model, Result, print_model, print_summary
+from benchmarks.results import Model, Result, print_costs, print_model, print_results
 from benchmarks.runtimes import RUNTIMES, compare
 from benchmarks.tools import TOOLS
 from benchmarks.usage import Usage, usage_of
@@ -39,7 +38,7 @@ def _run_tool(tool: str, source: Path, target: Path, shape: tuple[int, ...]) -> 
     return replace(count(target, shape), **costs)
 
 
-def measure(source: Path, scratch: Path) -> Model:
+def measure(source: Path, scratch: Path, with_latency: bool) -> Model:
     declared = (dim.dim_value for dim in onnx.load(source).graph.input[0].type.tensor_type.shape.dim)
     shape = zoo.SHIPPED[source.stem][1] if source.stem in zoo.SHIPPED else tuple(declared)
     paths = {tool: scratch / f"{number}.onnx" for number, tool in enumerate(TOOLS)}
@@ -51,7 +50,7 @@ def measure(source: Path, scratch: Path) -> Model:
         results[tool] = count(paths[tool], shape)
     model = Model(source.stem, count(source, shape), results)
     timed = [tool for tool in results if tool != "bnfold --no-verify"]  # it writes the same file
-    for runtime in RUNTIMES:
+    for runtime in RUNTIMES if with_latency else ():
         model.milliseconds[runtime], speedups, errors = compare(runtime, shape, source, [paths[tool] for tool in timed])
         for tool, speedup, error in zip(timed, speedups, errors, strict=True):
             results[tool].speedup[runtime], results[tool].error[runtime] = speedup, error
@@ -62,14 +61,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", default=zoo.NAMES, help="models of the zoo, or any of timm's")
     parser.add_argument("--zoo", type=Path, default=Path("build/zoo"), help="where the exported models are kept")
-    parser.add_argument("--chart", type=Path, help="draw the results into this file")
+    parser.add_argument("--no-latency", action="store_true", help="time only the tools, and not their results")
     arguments = parser.parse_args()
     sources = [zoo.build(name, arguments.zoo) for name in arguments.names]
     models = []
     for source in sources:
         with TemporaryDirectory() as scratch:
-            models.append(measure(source, Path(scratch)))
+            models.append(measure(source, Path(scratch), not arguments.no_latency))
         print_model(models[-1])
-    print_summary(models)
-    if arguments.chart:
-        draw_chart(models, arguments.chart)
+    if not arguments.no_latency:
+        print_results(models)
+    print_costs(models)

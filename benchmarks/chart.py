@@ -1,40 +1,48 @@
-"""The benchmark's results as a picture."""
+"""The README's picture, from the file that `python -m benchmarks.int8 --json` writes."""
 
+import argparse
+import json
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.results import Model, grouped
-
-_PANELS = {
-    "Speed-up, with onnxruntime's optimizer on": ("%.2fx", lambda model: model.speedups("on")),
-    "Multiplications left": (
-        "%.0f%%",
-        lambda m: 100 * np.divide(m.counts("multiplications")[1:], m.original.multiplications),
-    ),
-    "BatchNorms left": ("%d", lambda model: model.counts("batchnorms")[1:]),
-}
-_BARS = [(0.2, "tab:blue", "bnfold"), (-0.2, "0.75", "best of five peers")]
+# For each tool of the results: its label and its color.
+_FLOAT = {"bnfold fold": ("bnfold fold", "tab:blue"), "onnxslim": ("onnxslim", "0.7")}
+_INT8 = {"bnfold": ("bnfold quantize", "tab:blue"), "onnxruntime": ("onnxruntime", "0.7"), "NNCF": ("NNCF", "tan")}
+_PANELS = [
+    ("Speed-up in float", _FLOAT, "speedup", "%.2fx"),
+    ("Speed-up in int8", _INT8, "speedup", "%.2fx"),
+    ("Top-1 agrees with float, in int8", _INT8, "agreement", "%.0f%%"),
+]
+_GROUP_HEIGHT = 0.8
 
 
-def draw_chart(models: list[Model], path: Path) -> None:
-    groups = grouped(models)
-    figure = Figure(figsize=(11, 1 + 0.27 * len(models)), layout="constrained")
-    heights = [len(members) for members in groups.values()]
-    grid = figure.subplots(len(groups), len(_PANELS), sharex="col", sharey="row", squeeze=False, height_ratios=heights)
-    for row, (group, members) in zip(grid, groups.items(), strict=True):
-        members.sort(key=lambda model: model.speedups("on")[0])
-        places = np.arange(len(members))
-        row[0].set(ylabel=group, yticks=places, yticklabels=[model.name for model in members])
-        for axes, (form, values_of) in zip(row, _PANELS.values(), strict=True):
-            for values, (offset, color, label) in zip(np.transpose([*map(values_of, members)]), _BARS, strict=True):
-                bars = axes.barh(places + offset, values, 0.4, color=color, label=label)
-                axes.bar_label(bars, fmt=form, padding=2, size=6.5)
-            axes.margins(x=0.12, y=0.02)
-            axes.spines[["top", "right"]].set_visible(False)
-    for axes, title in zip(grid[0], _PANELS, strict=True):
+def draw(results: list[dict], path: Path) -> None:
+    models = list(dict.fromkeys(result["model"] for result in results))
+    figure = Figure(figsize=(11, 1.2 + 0.5 * len(models)), layout="constrained")
+    panels = figure.subplots(1, len(_PANELS), sharey=True)
+    panels[0].sharex(panels[1])
+    for axes, (title, tools, field, form) in zip(panels, _PANELS, strict=True):
+        height = _GROUP_HEIGHT / len(_INT8)
+        for index, (tool, (label, color)) in enumerate(tools.items()):
+            values = [result[field] for result in results if result["tool"] == tool]
+            places = np.arange(len(models)) + (index - (len(tools) - 1) / 2) * height
+            axes.bar_label(axes.barh(places, values, height, color=color, label=label), fmt=form, padding=2, size=8)
+        if field == "speedup":
+            axes.axvline(1, color="0.3", linewidth=0.8, linestyle=":", zorder=0)
         axes.set_title(title, size=11)
-    grid[0, -1].legend(loc="center right", frameon=False)
-    figure.align_ylabels()
+        axes.margins(x=0.15, y=0.02)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.06), ncols=len(tools), frameon=False, fontsize=8)
+    panels[0].set_yticks(range(len(models)), models)
+    panels[0].invert_yaxis()
     figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("picture", type=Path)
+    arguments = parser.parse_args()
+    draw(json.loads(arguments.results.read_text()), arguments.picture)

@@ -87,10 +87,13 @@ def print_model(model: Model) -> None:
     )
 
 
-def print_summary(models: list[Model]) -> None:
+def print_results(models: list[Model]) -> None:
     _print_counts(models)
     _print_speedups(models)
-    _print_costs(models)
+
+
+def print_costs(models: list[Model]) -> None:
+    _print_usage(models)
     _print_lead(models)
 
 
@@ -134,7 +137,7 @@ def _print_speedups(models: list[Model]) -> None:
     )
 
 
-def _print_costs(models: list[Model]) -> None:
+def _print_usage(models: list[Model]) -> None:
     def row(tool: str) -> list[str]:
         results = [model.results[tool] for model in models if tool in model.results]
         costs = zip(*((r.call_seconds, r.process_seconds, r.mebibytes) for r in results), strict=True)
