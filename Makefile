@@ -26,8 +26,10 @@ lint: .venv-test/installed
 	.venv-test/bin/mypy
 
 benchmark: .venv-benchmark/installed
-	.venv-benchmark/bin/python -m benchmarks --chart build/benchmark.png
-	for name in commands scale int8 kernels quantizing recalibration costs portability; do .venv-benchmark/bin/python -m benchmarks.$$name || exit; done
+	.venv-benchmark/bin/python -m benchmarks
+	.venv-benchmark/bin/python -m benchmarks.int8 --json build/int8.json
+	.venv-benchmark/bin/python -m benchmarks.chart build/int8.json build/benchmark.png
+	for name in commands scale kernels quantizing recalibration costs portability; do .venv-benchmark/bin/python -m benchmarks.$$name || exit; done
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-$*

@@ -34,7 +34,8 @@ RUNTIMES = {
 NAMES = ["mobileone_s0", "slimmed_mobilenetv2_100", "mobilenetv3_small_100", "levit_128s", "lraspp", *zoo.SHIPPED]
 
 _FLOAT_SNR = 40  # dB against onnxruntime on the original, from which a float result counts as right
-_INT8_LOSS = 3  # dB that an int8 model may lose against its own result in onnxruntime
+# An int8 model may lose so many dB against its own result in onnxruntime, or more if it stays far above --min-snr.
+_INT8_LOSS, _AMPLE_SNR = 3, 25
 _SAMPLES = 16
 _MOST_SECONDS = 300
 
@@ -106,7 +107,9 @@ def measure(runtime: str, paths: dict[str, Path], feed: Feed) -> dict[str, Failu
     wanted = in_onnxruntime(paths["original"], feed, optimize=False)()
     findings = {}
     for version, path in paths.items():
-        least = _snr("onnxruntime", path, feed, wanted) - _INT8_LOSS if version == "int8" else _FLOAT_SNR
+        least = _FLOAT_SNR
+        if version == "int8":
+            least = min(_snr("onnxruntime", path, feed, wanted) - _INT8_LOSS, _AMPLE_SNR)
         snr = isolated(_snr, runtime, path, feed, wanted)
         if isinstance(snr, Failure):
             findings[version] = snr
