@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 # For each tool of the results: its label and its color.
-_FLOAT = {"bnfold fold": ("bnfold fold", "tab:blue"), "onnxslim": ("onnxslim", "0.7")}
-_INT8 = {"bnfold": ("bnfold quantize", "tab:blue"), "onnxruntime": ("onnxruntime", "0.7"), "NNCF": ("NNCF", "tan")}
+_FLOAT = {"bnfold fold": ("bnfold", "tab:blue"), "onnxslim": ("onnxslim", "0.45")}
+_INT8 = {"bnfold": ("bnfold", "tab:blue"), "onnxruntime": ("onnxruntime's quantizer", "0.75"), "NNCF": ("NNCF", "tan")}
 _PANELS = [
     ("Speed-up in float", _FLOAT, "speedup", "%.2fx"),
     ("Speed-up in int8", _INT8, "speedup", "%.2fx"),
@@ -29,12 +29,11 @@ def draw(results: list[dict], path: Path) -> None:
             values = [result[field] for result in results if result["tool"] == tool]
             places = np.arange(len(models)) + (index - (len(tools) - 1) / 2) * height
             axes.bar_label(axes.barh(places, values, height, color=color, label=label), fmt=form, padding=2, size=8)
-        if field == "speedup":
-            axes.axvline(1, color="0.3", linewidth=0.8, linestyle=":", zorder=0)
         axes.set_title(title, size=11)
         axes.margins(x=0.15, y=0.02)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.06), ncols=len(tools), frameon=False, fontsize=8)
+    legend = {bars.get_label(): bars for axes in panels for bars in axes.containers}
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
     panels[0].set_yticks(range(len(models)), models)
     panels[0].invert_yaxis()
     figure.savefig(path, dpi=110)

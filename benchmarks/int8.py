@@ -62,10 +62,10 @@ def _by_bnfold(source: Path, target: Path, images: np.ndarray) -> None:
 
 
 def _by_onnxruntime(source: Path, target: Path, images: np.ndarray) -> None:
-    """With uint8 activations and weights per channel, which are faster and more accurate than its defaults."""
+    """With uint8 activations, and 7-bit weights per channel, which cannot saturate on a CPU without VNNI."""
     onnxslim.slim(str(source), str(slim := target.with_suffix(".slim.onnx")))
-    unsigned = quantization.QuantType.QUInt8
-    quantization.quantize_static(slim, target, _Reader(images), per_channel=True, activation_type=unsigned)
+    settings = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(slim, target, _Reader(images), **settings)
 
 
 def _by_nncf(source: Path, target: Path, images: np.ndarray) -> None:
