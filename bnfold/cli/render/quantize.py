@@ -20,7 +20,8 @@ def at_a_glance(report: QuantizeReport) -> Iterator[Line]:
     if timing := report.timing:
         times = f"{timing.before.median_ms:.3g} ms -> {timing.after.median_ms:.3g} ms"
         style = {"faster": "green", "slower": "red"}.get(timing.verdict, "")
-        yield Line("Latency", f"{times}, {timing.speedup:.2f}x, on one thread of this CPU", style)
+        gain = f"{timing.speedup:.2f}x" if style else timing.verdict
+        yield Line("Latency", f"{times}, {gain}, on one thread of this CPU", style)
     yield Line("In int8", f"{report.int8_layers} of {plural(report.int8_layers + len(report.float_layers), 'layer')}")
     by_reason = defaultdict(list)
     for layer in report.float_layers:
