@@ -3,6 +3,9 @@ PYTHON ?= python3
 DEMO := build/demo
 MODELS := $(addprefix $(DEMO)/,simple branched slim)
 
+# Python compiles and caches the few modules that are used, which is minutes faster than having pip compile them all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint benchmark
 .PRECIOUS: .venv-%/installed
 
@@ -17,8 +20,9 @@ demo: .venv-demo/installed
 	done; echo
 	.venv-demo/bin/python models/accuracy.py $(foreach model,$(MODELS),$(addprefix $(model),.onnx .folded.onnx .int8.onnx))
 
+# With several threads in each worker, torch's tests take up to ten times as long.
 test: .venv-test/installed
-	.venv-test/bin/pytest -n auto --maxprocesses 4 -q
+	OMP_NUM_THREADS=1 .venv-test/bin/pytest -n auto --maxprocesses 4 --dist worksteal -q
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check
@@ -33,5 +37,5 @@ benchmark: .venv-benchmark/installed
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet --editable ".[$*]"
+	.venv-$*/bin/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -111,9 +111,19 @@ def pixels_of(image: Image.Image, layout: Layout) -> NDArray[np.uint8]:
 def is_photo(path: Path) -> bool:
     """Going by its content, whatever its name."""
     try:
+        if not _has_signature(path):
+            return False
         Image.open(path, formats=_FORMATS).close()
     except Image.DecompressionBombError:  # reading it will say that it is too large
         return True
     except (OSError, ValueError):
         return False
     return True
+
+
+def _has_signature(path: Path) -> bool:
+    """Spares `Image.open` the other files, for which Ultralytics patches it to install a plugin."""
+    Image.init()
+    with path.open("rb") as file:
+        start = file.read(16)
+    return any(accepts and accepts(start) for name, (_, accepts) in Image.OPEN.items() if name in _FORMATS)

@@ -106,6 +106,16 @@ def test_a_folder_of_photos_with_strays_links_and_turned_photos(tmp_path):
     assert report.model == expected() and "skipped files that are not images: labels.txt" in report.notes
 
 
+def test_stray_files_never_reach_pillow(tmp_path, monkeypatch):
+    """Once Ultralytics is imported, Image.open tries to install a plugin for any file that it does not know."""
+    for index, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels).save(f"{index:02}.png")
+    (tmp_path / "labels.txt").write_text("no photo")
+    opened, real = set(), Image.open
+    monkeypatch.setattr(Image, "open", lambda path, **options: opened.add(path.suffix) or real(path, **options))
+    assert bnfold.quantize(MODEL, data=".", **SCALE).model == expected() and opened == {".png"}
+
+
 def test_photos_of_any_size_and_mode_fit_the_model():
     for index, pixels in enumerate(PIXELS):
         Image.fromarray(pixels).resize((9 + index, 30)).convert(["L", "P", "CMYK"][index % 3]).save(f"{index}.tiff")

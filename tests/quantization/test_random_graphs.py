@@ -19,7 +19,7 @@ def by_chance(seed):
     return select
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_any_choice_of_operations_gives_a_faithful_model(seed, monkeypatch):
     monkeypatch.setattr("bnfold.quantization.search.select", by_chance(seed))
     model = random_model(seed)

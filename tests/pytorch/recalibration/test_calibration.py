@@ -192,10 +192,10 @@ def test_activations_past_the_budget_are_on_disk_and_leave_no_file(monkeypatch, 
         seen.append(resident_bytes())
         return m.c.bn(y) + wide
 
-    before = resident_bytes()
     report = bnfold.recalibrate(Wired(wiring), images(128), batch_size=2)
     assert report.passes == 1
-    assert max(seen) - before < 64 * 2**21 / 2
+    before, *in_sweep = seen[: 1 + 64]  # one batch is tried first, and the pass that follows keeps none
+    assert max(in_sweep) - before < 64 * 2**21 / 4
     assert not list(tmp_path.iterdir())
 
 
