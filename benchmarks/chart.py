@@ -16,6 +16,7 @@ _PANELS = [
     ("Top-1 agrees with float, in int8", _INT8, "agreement", "%.0f%%"),
 ]
 _GROUP_HEIGHT = 0.8
+_LONGEST = {"speedup": 2, "agreement": 100}  # a longer bar is cut off, and its label gives the value
 
 
 def draw(results: list[dict], path: Path) -> None:
@@ -28,9 +29,10 @@ def draw(results: list[dict], path: Path) -> None:
         for index, (tool, (label, color)) in enumerate(tools.items()):
             values = [result[field] for result in results if result["tool"] == tool]
             places = np.arange(len(models)) + (index - (len(tools) - 1) / 2) * height
-            axes.bar_label(axes.barh(places, values, height, color=color, label=label), fmt=form, padding=2, size=8)
+            bars = axes.barh(places, np.minimum(values, _LONGEST[field]), height, color=color, label=label)
+            axes.bar_label(bars, [form % value for value in values], padding=2, size=8)
         axes.set_title(title, size=11)
-        axes.margins(x=0.15, y=0.02)
+        axes.margins(x=0.2, y=0.02)
         axes.spines[["top", "right"]].set_visible(False)
     legend = {bars.get_label(): bars for axes in panels for bars in axes.containers}
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
