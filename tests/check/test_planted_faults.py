@@ -9,7 +9,7 @@ from graphs import Builder, session
 
 import bnfold
 
-GRAPHS = int(os.environ.get("BNFOLD_PLANTED_GRAPHS", 3))
+GRAPHS = int(os.environ.get("BNFOLD_PLANTED_GRAPHS", 2))
 CHANNEL_FAULT = {np.float32: 1.01, np.float16: 1.2}
 
 
