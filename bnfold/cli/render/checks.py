@@ -7,6 +7,7 @@ from bnfold.reports import BenchReport, Fidelity, Latency, VerifyReport
 
 _CPU = "CPUExecutionProvider"
 _MOST_OUTPUTS = 8
+TIMING_STYLES = {"faster": "green", "slower": "red", "no measurable difference": ""}
 
 
 def verification(report: VerifyReport) -> Iterator[Line]:
@@ -40,7 +41,7 @@ def bench(report: BenchReport, inputs: str | None = None) -> Iterator[Line]:
         before, after = (f"{each.median_ms:.4g}, {each.p95_ms:.4g} ms" for each in (timing.before, timing.after))
         low, high = timing.interval
         text = f"{before:<24}{after:<24}{timing.speedup:.2f}x ({low:.2f} to {high:.2f}), {timing.verdict}"
-        yield Line(f"  {state}", text, {"faster": "green", "slower": "red"}.get(timing.verdict, ""))
+        yield Line(f"  {state}", text, TIMING_STYLES[timing.verdict])
 
 
 def _placement(*models: Latency) -> Iterator[Line]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from bnfold.cli.render.checks import fidelity
+from bnfold.cli.render.checks import TIMING_STYLES, fidelity
 from bnfold.cli.render.lines import Line, change, plural, rounded, shapes
 from bnfold.reports import QuantizeReport
 from bnfold.text import listing
@@ -19,9 +19,8 @@ def at_a_glance(report: QuantizeReport) -> Iterator[Line]:
     yield Line("Size", f"{rounded(before, 'B')} -> {rounded(after, 'B')}{change(before, after)}")
     if timing := report.timing:
         times = f"{timing.before.median_ms:.3g} ms -> {timing.after.median_ms:.3g} ms"
-        style = {"faster": "green", "slower": "red"}.get(timing.verdict, "")
-        gain = f"{timing.speedup:.2f}x" if style else timing.verdict
-        yield Line("Latency", f"{times}, {gain}, on one thread of this CPU", style)
+        gain = timing.verdict if timing.verdict == "no measurable difference" else f"{timing.speedup:.2f}x"
+        yield Line("Latency", f"{times}, {gain}, on one thread of this CPU", TIMING_STYLES[timing.verdict])
     yield Line("In int8", f"{report.int8_layers} of {plural(report.int8_layers + len(report.float_layers), 'layer')}")
     by_reason = defaultdict(list)
     for layer in report.float_layers:
