@@ -23,6 +23,7 @@ from bnfold.files.load import ModelLike, reopen
 from bnfold.files.provenance import Provenance, recording
 from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
+from bnfold.graph.nodes import all_nodes
 from bnfold.reports import BatchReport, FoldReport
 from bnfold.rewrite.options import Options, takes_options
 
@@ -107,10 +108,13 @@ class _Original:
         if document.extras.training_info:
             name = document.file.name
             raise BadInput(f"{name} has training graphs, which a fold would break; export it for inference")
-        self._reshaped = reshaped(document, options.set_shape, checking)
-        self._preprocessed = preprocessed(self._reshaped.document, options)
+        self._nodes, self._bytes = len(list(all_nodes(document.model))), document.file.size
+        document, self._notes = reshaped(document, options.set_shape, checking)
+        self._preprocessed = preprocessed(document, options)
         self.document = self._preprocessed.document
 
     def discounted(self, report: FoldReport) -> FoldReport:
         """The report, with a `before` that describes the user's file."""
-        return self._reshaped.discounted(self._preprocessed.discounted(report))
+        parameters = report.before.parameters - self._preprocessed.added_parameters
+        before = replace(report.before, nodes=self._nodes, bytes=self._bytes, parameters=parameters)
+        return replace(report, before=before, notes=(*self._notes, *report.notes))

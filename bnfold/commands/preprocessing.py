@@ -11,7 +11,6 @@ from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput
 from bnfold.files.load import Document, reopen
 from bnfold.graph.preparing.preprocessing import Preprocessing
-from bnfold.reports import FoldReport
 from bnfold.rewrite.options import Options, PerChannel
 
 
@@ -21,18 +20,14 @@ class Preprocessed:
 
     document: Document
     steps: Preprocessing | None = None
-    added_nodes: int = 0
-    added_bytes: int = 0
 
     def raw(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The inputs that the preprocessing turns into `feeds`."""
         return {**feeds, self.steps.input: self.steps.undo(feeds[self.steps.input])} if self.steps else {**feeds}
 
-    def discounted(self, report: FoldReport) -> FoldReport:
-        """The report, with a `before` that describes the user's file."""
-        old, numbers = report.before, sum(array.size for array in self.steps.constants.values()) if self.steps else 0
-        nodes, size = old.nodes - self.added_nodes, old.bytes - self.added_bytes
-        return replace(report, before=replace(old, nodes=nodes, bytes=size, parameters=old.parameters - numbers))
+    @property
+    def added_parameters(self) -> int:
+        return sum(array.size for array in self.steps.constants.values()) if self.steps else 0
 
 
 def preprocessed(document: Document, options: Options) -> Preprocessed:
@@ -52,8 +47,7 @@ def preprocessed(document: Document, options: Options) -> Preprocessed:
     _redirect(proto.graph, steps.input, nodes[-1].output[0])
     for index, node in enumerate(nodes):
         proto.graph.node.insert(index, node)
-    result = reopen(replace(document.file, source=proto.SerializeToString()))
-    return Preprocessed(result, steps, len(nodes), result.file.size - document.file.size)
+    return Preprocessed(reopen(replace(document.file, source=proto.SerializeToString())), steps)
 
 
 def _redirect(graph: onnx.GraphProto, old: str, new: str) -> None:

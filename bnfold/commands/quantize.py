@@ -75,16 +75,16 @@ def quantize(
     document = runnable(provenance.load(model))
     refuse_to_overwrite(target, model, data, *document.file.data_files, *runtime.custom_ops)
     _check_quantizable(document)
-    size, shaped = document.file.size, reshaped(document, set_shape, Checking(None, (), None, 0, runtime))
-    document, original, shape_notes = shaped.document, shaped.document.file, shaped.notes
-    analysis = Analysis(document.model)
+    size = document.file.size
+    document, shape_notes = reshaped(document, set_shape, Checking(None, (), None, 0, runtime))
+    original, analysis = document.file, Analysis(document.model)
     stream = Samples(data, _inputs(document, analysis, input_shapes), samples, pixels)
 
     with drafting(target) if target else nullcontext() as draft, hosting(), np.errstate(all="ignore"):
         split = Split(stream)
         kept = KeptNodes(keep)
         fold, folded = _folded(kept.named(document), analysis.opset, split.first, runtime)
-        del document, shaped, analysis
+        del document, analysis  # frees their weights
         subject = Subject(reopen(folded), kept.matches, replace(runtime, optimize=True))
         search = Search(subject, split)
         result, search_notes = search.best(min_snr), () if search.gains_speed else (_NO_GAIN,)

@@ -1,6 +1,6 @@
 """`--set-shape`: the model with other input shapes, which is then the original as far as folding and checking go."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -15,34 +15,18 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.batching.batch_axis import BatchChange, find_batch_change
 from bnfold.graph.batching.opening import open_batch
 from bnfold.graph.interface import fed_inputs, relist_weights, unlist_weights
-from bnfold.graph.nodes import all_nodes
 from bnfold.graph.preparing.functions import inline_functions
 from bnfold.graph.preparing.input_shapes import Request, Sizes, declare, described, set_input_shapes, sizes_of
-from bnfold.reports import FoldReport
 
 _NAMELESS = ("?", "-1", "None")
 
 
-@dataclass(frozen=True)
-class Reshaped:
-    document: Document
-    notes: tuple[str, ...] = ()
-    added_nodes: int = 0
-    added_bytes: int = 0
-
-    def discounted(self, report: FoldReport) -> FoldReport:
-        """The report, with a `before` that describes the user's file."""
-        old = report.before
-        before = replace(old, nodes=old.nodes - self.added_nodes, bytes=old.bytes - self.added_bytes)
-        return replace(report, before=before, notes=self.notes + report.notes)
-
-
-def reshaped(document: Document, shapes: ShapesLike, checking: Checking | None = None) -> Reshaped:
-    """Takes the shapes as the user gave them. Unless there are none, the document's model is edited."""
+def reshaped(document: Document, shapes: ShapesLike, checking: Checking | None = None) -> tuple[Document, list[str]]:
+    """The document at the shapes that the user gave, and notes. If there are any, the given model is edited too."""
     if not (request := _request(document.model, shapes)):
-        return Reshaped(document)
+        return document, []
     model = document.model
-    nodes, notes = len(list(all_nodes(model))), unlist_weights(model)
+    notes = unlist_weights(model)
 
     def snapshot() -> Document:
         relist_weights(model)
@@ -68,8 +52,7 @@ def reshaped(document: Document, shapes: ShapesLike, checking: Checking | None =
         if isinstance(change.new, int):
             declare(model, request, forget=True)
             result = snapshot()
-    added_nodes = len(list(all_nodes(model))) - nodes
-    return Reshaped(result, tuple(notes), added_nodes, result.file.size - document.file.size)
+    return result, notes
 
 
 def _request(model: ir.Model, shapes: ShapesLike) -> dict[ir.Value, Sizes]:
@@ -81,9 +64,10 @@ def _request(model: ir.Model, shapes: ShapesLike) -> dict[ir.Value, Sizes]:
         value = inputs[name]
         if not isinstance(value.type, ir.TensorType):
             raise BadInput(f"--set-shape names '{name}', which is not a tensor")
-        old = sizes_of(value) if value.shape is not None else (None,) * len(words)
-        if old is None or len(old) != len(words):
-            raise BadInput(f"--set-shape gives {len(words)} dimensions for '{name}', which has {len(old or ())}")
+        if (old := sizes_of(value)) is None:
+            old = (None,) * len(words)
+        if len(old) != len(words):
+            raise BadInput(f"--set-shape gives {len(words)} dimensions for '{name}', which has {len(old)}")
         pairs = list(zip(old, words, strict=True))
         request[value] = tuple((a if isinstance(a, str) else None) if b in _NAMELESS else b for a, b in pairs)
         renamed |= {a: b for a, b in pairs if isinstance(a, str) and a not in _NAMELESS and b not in _NAMELESS}
