@@ -22,7 +22,7 @@ def calibrate(subject: Subject, tensors: Sequence[ir.Value], samples: Iterable[F
     counts = np.array([subject.channels.count(value) for value in tensors])
     copy = subject.copy()
     columns = zip(*(_summaries(subject, copy, value) for value in tensors), strict=True)
-    outputs = [copy.append("Concat", list(column), axis=0) for column in columns]
+    outputs = [copy.add(None, "Concat", *column, axis=0) for column in columns]
     session = copy.open(outputs)
     tally = Tally(int(counts.sum()))
     for feeds in samples:
@@ -38,12 +38,12 @@ def _summaries(subject: Subject, copy: Copy, value: ir.Value) -> list[ir.Value]:
     """The tensor's size, its count of positive values, and each of the reductions over all axes but the channels'."""
     rank, tensor = len(subject.view.analysis.shape(value) or ()), copy.values[value]
     axes = [axis for axis in range(rank) if axis - rank != subject.channels.axis(value)]
-    summaries = [copy.append("Unsqueeze", [copy.append("Size", [tensor]), np.array([0])])]
+    summaries = [copy.add(None, "Unsqueeze", copy.add(None, "Size", tensor), np.array([0]))]
     # So steep a HardSigmoid is 1 for positive values and 0 for the rest, in one pass where Greater and Cast take two.
-    is_positive = copy.append("HardSigmoid", [tensor], alpha=1e30, beta=0.0)
+    is_positive = copy.add(None, "HardSigmoid", tensor, alpha=1e30, beta=0.0)
     for kind, source in [("ReduceSum", is_positive), *((kind, tensor) for kind in _REDUCTIONS)]:
         if kind == "ReduceSum" or subject.view.analysis.opset >= _AXES_AS_INPUT:
-            summaries.append(copy.append(kind, [source, np.array(axes)], keepdims=0))
+            summaries.append(copy.add(None, kind, source, np.array(axes), keepdims=0))
         else:
-            summaries.append(copy.append(kind, [source], axes=axes, keepdims=0))
+            summaries.append(copy.add(None, kind, source, axes=axes, keepdims=0))
     return summaries

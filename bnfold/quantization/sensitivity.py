@@ -116,16 +116,15 @@ def _measure(
     copy = subject.copy()
     outputs, silence, probes = list(map(_logits, copy.tensors_named(judged))), Feeds(), {}
     for value in steps:
-        tensor, probe = copy.values[value], copy.fresh(f"{value.name}_error")
+        tensor, name = copy.values[value], copy.names.fresh(f"{value.name}_error")
         rank = len(subject.view.analysis.shape(value) or ())
-        probe.type, probe.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([None] * rank)
-        copy.model.graph.inputs.append(probe)
-        uses, noisy = tensor.uses(), copy.append("Add", [tensor, probe])
+        copy.model.graph.inputs.append(probe := ir.val(name, ir.DataType.FLOAT, [None] * rank))
+        uses, noisy = tensor.uses(), copy.add(None, "Add", tensor, probe)
         for node, index in uses:
             node.replace_input_with(index, noisy)
         outputs = [noisy if each is tensor else each for each in outputs]
-        probes[value] = str(probe.name), noisy
-        silence[str(probe.name)] = np.zeros([1] * rank, np.float32)
+        probes[value] = name, noisy
+        silence[name] = np.zeros([1] * rank, np.float32)
     session = copy.open(list(dict.fromkeys([*outputs, *(noisy for _, noisy in probes.values())])))
 
     names = [str(value.name) for value in outputs]

@@ -1,17 +1,15 @@
 """The float model that is to be quantized. It is never edited: each experiment is made on a copy."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import onnx_ir as ir
 
-from bnfold.algebra.affine import Array
 from bnfold.check.runtime import Feeds, Runtime, Session
 from bnfold.files.encode import in_memory
 from bnfold.files.load import Document, ModelFile
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.editor import Editor
-from bnfold.graph.editing.names import Names
+from bnfold.graph.editing.inserter import Inserter
 from bnfold.graph.nodes import name_of, required
 from bnfold.graph.view import ModelView
 from bnfold.quantization.channels import Channels
@@ -60,11 +58,12 @@ class Subject:
         return Copy(self)
 
 
-class Copy:
+class Copy(Inserter):
     """A model that shares the subject's weights. `nodes` and `values` give the twin of each of the subject's."""
 
     def __init__(self, subject: Subject) -> None:
-        self._subject, self.model = subject, subject.document.model.clone()
+        super().__init__(subject.document.model.clone(), "probe")
+        self._subject = subject
         original, graph = subject.graph, self.model.graph
         self.nodes = dict(zip(original, graph, strict=True))
         self.values = dict(zip(original.inputs, graph.inputs, strict=True))
@@ -74,31 +73,15 @@ class Copy:
         for value in self.values.values():  # its shape is derived again wherever it is needed
             if value.producer() is not None and not value.is_graph_output():
                 value.shape = None
-        self._names = Names(self.model)
 
     def tensors_named(self, names: Sequence[str]) -> list[ir.Value]:
         by_name = {value.name: value for value in self.values.values()}
         return [by_name[name] for name in names]
 
-    def fresh(self, stem: str) -> ir.Value:
-        return ir.Value(name=self._names.fresh(stem))
-
-    def append(self, op_type: str, inputs: Sequence[ir.Value | Array], **attributes: Any) -> ir.Value:
-        """A node at the end of the graph. onnxruntime sorts the nodes by itself."""
-        operands = [each if isinstance(each, ir.Value) else self._store(each) for each in inputs]
-        output = self.fresh(f"{operands[0].name}_{op_type}")
-        self.model.graph.append(ir.node(op_type, operands, attributes, outputs=[output], name=output.name))
-        return output
-
     def open(self, outputs: Sequence[ir.Value]) -> Session:
+        """A session that gives these tensors. The nodes may be in any order, since onnxruntime sorts them."""
         self.model.graph.outputs[:] = outputs
         return self._subject.runtime.open(self.file("the folded model"))
 
     def file(self, name: str) -> ModelFile:
         return ModelFile(name, in_memory(self.model, self._subject.document.extras))
-
-    def _store(self, array: Array) -> ir.Value:
-        value = self.fresh("constant")
-        value.const_value = ir.Tensor(array)
-        self.model.graph.register_initializer(value)
-        return value

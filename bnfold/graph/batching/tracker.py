@@ -7,7 +7,6 @@ is. Shapes and constants are always those of the original graph, with its fixed 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +14,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.algebra.dims import Dim, Shape, fixed, product, ratio
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.editing.names import Names
+from bnfold.graph.editing.inserter import Inserter
 from bnfold.graph.nodes import required
 
 MIXES = "works across the batch axis, so samples would mix"
@@ -46,13 +45,13 @@ class Layout:
         return replace(self, axis=axis)
 
 
-class Tracker:
+class Tracker(Inserter):
     """`axes` gives the batch axis of each input that has one, and `size` its length in the original."""
 
     def __init__(self, model: ir.Model, axes: Mapping[ir.Value, int], size: int) -> None:
+        super().__init__(model, "batch")
         self.analysis, self.size = Analysis(model), size
         self.layouts = {value: Layout(axis) for value, axis in axes.items()}
-        self._graph, self._names = model.graph, Names(model)
 
     def shape(self, value: ir.Value) -> Shape:
         if (shape := self.analysis.shape(value)) is None:
@@ -75,10 +74,11 @@ class Tracker:
 
     def settle(self, node: ir.Node, index: int, allows: AxisTest) -> Layout:
         """An input's layout, on an axis that `allows` accepts. A guessed batch axis may be moved to get one."""
-        layout = self.layouts[required(node, index)]
+        value = required(node, index)
+        layout = self.layouts[value]
         if allows(layout.axis):
             return layout
-        for other in self._alternatives(required(node, index)):
+        for other in self.places(value, self.shape(value)) if layout.is_guess else ():
             if allows(other.axis):
                 self.align(node, index, other)
                 return other
@@ -124,9 +124,6 @@ class Tracker:
             if outer is not None and (inner := ratio(length, outer * self.size)) is not None:
                 yield Layout(axis, outer, inner)
 
-    def _alternatives(self, value: ir.Value) -> list[Layout]:
-        return self.places(value, self.shape(value)) if self.layouts[value].is_guess else []
-
     def _repeated(self, node: ir.Node, value: ir.Value, layout: Layout, broadcasts: bool) -> ir.Value:
         """A shared tensor, such as a class token or an initial state, with a copy for each sample."""
         shape, lengths = self.shape(value), fixed([layout.outer, self.size, layout.inner])
@@ -164,7 +161,7 @@ class Tracker:
     def count(self) -> ir.Value:
         """The batch size at run time, as a tensor of shape [1]."""
         (value, layout), *_ = self.layouts.items()
-        return self.length(self._graph[0], value, layout.axis)
+        return self.length(self.model.graph[0], value, layout.axis)
 
     def length(self, node: ir.Node, value: ir.Value, axis: int) -> ir.Value:
         """The length of an axis at run time, as a tensor of shape [1]."""
@@ -201,31 +198,19 @@ class Tracker:
             return self.stored(np.concatenate(arrays) if arrays else np.zeros(0, np.int64))
         return self.add(node, "Concat", *pieces, axis=0)
 
-    def add(self, before: ir.Node, op_type: str, *inputs: ir.Value | Array, **attributes: Any) -> ir.Value:
-        values = [x if isinstance(x, ir.Value) else self.stored(x) for x in inputs]
-        result = ir.Value(name=self._names.fresh(f"batch_{op_type.lower()}"))
-        before.prepend(ir.node(op_type, values, attributes, outputs=[result], name=""))
-        return result
-
     def copied_to_output(self, value: ir.Value) -> ir.Node:
         """Put an Identity between a tensor and the graph output of its name, which will hold samples."""
         output = ir.Value(name=value.name, type=value.type, shape=value.shape)
-        value.name = self._names.fresh(f"{value.name}_shared")
-        self._graph.append(node := ir.node("Identity", [value], outputs=[output], name=""))
-        self._graph.outputs[self._graph.outputs.index(value)] = output
+        value.name = self.names.fresh(f"{value.name}_shared")
+        self.model.graph.append(node := ir.node("Identity", [value], outputs=[output], name=""))
+        self.model.graph.outputs[self.model.graph.outputs.index(value)] = output
         self.layouts[output] = Layout(0)
         return node
 
-    def stored(self, array: Array) -> ir.Value:
-        value = ir.Value(name=self._names.fresh("batch_constant"), const_value=ir.Tensor(np.array(array)))
-        self._graph.register_initializer(value)
-        return value
-
     def rewrite(self, node: ir.Node, op_type: str, *inputs: ir.Value | Array) -> None:
         """Change a node's operator and inputs in place, and clear its attributes."""
-        values = [x if isinstance(x, ir.Value) else self.stored(x) for x in inputs]
         node.op_type = op_type
         node.attributes.clear()
-        node.resize_inputs(len(values))
-        for index, value in enumerate(values):
-            node.replace_input_with(index, value)
+        node.resize_inputs(len(inputs))
+        for index, operand in enumerate(inputs):
+            node.replace_input_with(index, self.stored(operand))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.editing.names import Names
+from bnfold.graph.editing.inserter import Inserter
 from bnfold.graph.nodes import all_nodes, attribute, describe, op, required
 from bnfold.graph.ops.settings import scales_of
 
@@ -26,7 +26,7 @@ class Adapters:
     """Edits a model in place, around its conversion."""
 
     def __init__(self, model: ir.Model, analysis: Analysis, target: int) -> None:
-        self._model, self._analysis, self._names = model, analysis, Names(model)
+        self._model, self._analysis, self._inserter = model, analysis, Inserter(model, "opset")
         self._entered = range(analysis.opset + 1, target + 1)  # the opsets whose changes apply
         self._forms: dict[str | None, _Form] = {}  # by a node's temporary name, since the converter makes new nodes
 
@@ -43,18 +43,19 @@ class Adapters:
                     self._keep_single_axis(node)
 
     def after_conversion(self) -> None:
-        self._names = Names(self._model)
+        self._inserter = Inserter(self._model, "opset")  # the converter has made up names too
         for node in list(all_nodes(self._model)):
             if form := self._forms.get(node.name):
                 node.name, node.op_type = form.name, form.op_type
                 node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(form.attributes)})
                 for index, number in form.numbers.items():
                     node.resize_inputs(index + 1)
-                    node.replace_input_with(index, self._constant(node, number))
+                    node.replace_input_with(index, self._inserter.stored(number))
             elif op(node) == "GroupNormalization" and 21 in self._entered:
                 self._spread_over_channels(node)
 
     def _finish_later(self, node: ir.Node, attributes: dict[str, Any], numbers: dict[int, Array]) -> None:
+        """After the conversion, give the node its present type and name again, and these attributes and inputs."""
         form = _Form(node.name, node.op_type, attributes, numbers)
         node.name = f"bnfold adapter {len(self._forms)}"
         self._forms[node.name] = form
@@ -84,10 +85,10 @@ class Adapters:
             return
         shrinking = node
         if not scales or any(scale is None or scale > 1 for scale in scales):
-            one = np.ones(1, np.float32)
-            shrunk = self._insert(node, "Resize", source, self._insert(node, "Min", given, one), mode="nearest")
+            add, one = self._inserter.add, np.ones(1, np.float32)
+            shrunk = add(node, "Resize", source, add(node, "Min", given, one), mode="nearest")
             node.replace_input_with(0, shrunk)
-            node.replace_input_with(1, self._insert(node, "Max", given, one))
+            node.replace_input_with(1, add(node, "Max", given, one))
             shrinking = cast(ir.Node, shrunk.producer())
         self._finish_later(shrinking, {"nearest_mode": "ceil"}, {})
 
@@ -109,18 +110,10 @@ class Adapters:
 
     def _spread_over_channels(self, node: ir.Node) -> None:
         """Before opset 21 the scale and the bias have one number for each group, and from then on for each channel."""
-        channels = self._insert(node, "Shape", required(node), start=1, end=2)
+        add = self._inserter.add
+        channels = add(node, "Shape", required(node), start=1, end=2)
         for index in (1, 2):
-            column = self._insert(node, "Reshape", required(node, index), np.array([-1, 1]))
-            repeats = self._insert(node, "Div", channels, self._insert(node, "Shape", column, end=1))
-            table = self._insert(node, "Expand", column, repeats)
-            node.replace_input_with(index, self._insert(node, "Reshape", table, np.array([-1])))
-
-    def _constant(self, before: ir.Node, array: Array) -> ir.Value:
-        return self._insert(before, "Constant", value=ir.Tensor(array))
-
-    def _insert(self, before: ir.Node, op_type: str, *inputs: ir.Value | Array, **attributes: Any) -> ir.Value:
-        values = [x if isinstance(x, ir.Value) else self._constant(before, x) for x in inputs]
-        result = ir.Value(name=self._names.fresh(f"{before.outputs[0].name}_{op_type.lower()}"))
-        before.prepend(ir.node(op_type, values, attributes, outputs=[result], name=""))
-        return result
+            column = add(node, "Reshape", required(node, index), np.array([-1, 1]))
+            repeats = add(node, "Div", channels, add(node, "Shape", column, end=1))
+            table = add(node, "Expand", column, repeats)
+            node.replace_input_with(index, add(node, "Reshape", table, np.array([-1])))
