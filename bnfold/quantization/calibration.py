@@ -20,7 +20,7 @@ def calibrate(subject: Subject, tensors: Sequence[ir.Value], samples: Iterable[F
     Tensors that are empty or not finite are left out.
     """
     counts = np.array([subject.channels.count(value) for value in tensors])
-    copy = subject.copy()
+    copy = Copy(subject)
     columns = zip(*(_summaries(subject, copy, value) for value in tensors), strict=True)
     outputs = [copy.add(None, "Concat", *column, axis=0) for column in columns]
     session = copy.open(outputs)

@@ -26,7 +26,7 @@ from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import ModelView
 from bnfold.quantization.operations import Kind, Operation
 from bnfold.quantization.scheme import Grid, Scheme
-from bnfold.quantization.subject import Subject
+from bnfold.quantization.subject import Copy, Subject
 from bnfold.rewrite.edit import Edit, New, Operand, commit
 
 _HARD_SIGMOID = Affine(1 / 6, 1 / 2)
@@ -43,7 +43,7 @@ class _Writer:
 
     def __init__(self, subject: Subject, statistics: dict[ir.Value, Statistics], scheme: Scheme) -> None:
         self._subject, self._statistics, self._scheme = subject, statistics, scheme
-        self._copy, self._edit = subject.copy(), Edit()
+        self._copy, self._edit = Copy(subject), Edit()
         self._gated = {each.node: each for each in subject.operations if each.kind is Kind.GATE}
         self._in_int8 = {node: each for each in scheme.operations for node in each.nodes}
         self._scaled: dict[ir.Value, Operand] = {}

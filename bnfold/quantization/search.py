@@ -56,12 +56,13 @@ class Search:
         _require_layers(subject)
         used = {value for each in subject.operations for value in (*each.inputs, *each.outputs)}
         judged = judged_tensors(subject.document.model, subject.view.analysis)
-        samples = split.calibration(subject.bytes_of(judged, split.first))
+        original = Candidate(subject.document.file, subject.runtime)
+        samples = split.calibration(sum(array.nbytes for array in original.run(judged, [split.first])[0].values()))
         self._statistics = calibrate(subject, [x for x in subject.tensors() if x in used], samples)
         observed = self._statistics.keys()
         subject.operations[:] = [each for each in subject.operations if observed >= {*each.inputs, *each.outputs}]
         outputs = [str(value.name) for value in subject.graph.outputs]
-        self._judge = Judge(Candidate(subject.document.file, subject.runtime), judged, outputs, split.held_out)
+        self._judge = Judge(original, judged, outputs, split.held_out)
         first, *others = self._judge.wanted
         if others and all(np.array_equal(each[name], first[name]) for each in others for name in judged):
             raise CouldNotVerify("the model gives the same result for every sample: check how the data is scaled")

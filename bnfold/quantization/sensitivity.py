@@ -17,7 +17,7 @@ from bnfold.check.runtime import Feeds
 from bnfold.check.snr import Signal
 from bnfold.graph.nodes import op, readers, required
 from bnfold.quantization.operations import Kind, Operation
-from bnfold.quantization.subject import Subject
+from bnfold.quantization.subject import Copy, Subject
 
 _log = logging.getLogger("bnfold")
 
@@ -113,8 +113,9 @@ def _measure(
     ten times as large. One session does it all: each tensor has an input added to it, which is its rounding error
     when it is its turn, and otherwise a single zero.
     """
-    copy = subject.copy()
-    outputs, silence, probes = list(map(_logits, copy.tensors_named(judged))), Feeds(), {}
+    copy = Copy(subject)
+    by_name = {value.name: value for value in copy.values.values()}
+    outputs, silence, probes = [_logits(by_name[name]) for name in judged], Feeds(), {}
     for value in steps:
         tensor, name = copy.values[value], copy.names.fresh(f"{value.name}_error")
         rank = len(subject.view.analysis.shape(value) or ())

@@ -1,10 +1,10 @@
-"""The float model that is to be quantized. It is never edited: each experiment is made on a copy."""
+"""The float model that is to be quantized. It is never edited: each experiment is made on a `Copy`."""
 
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from bnfold.check.runtime import Feeds, Runtime, Session
+from bnfold.check.runtime import Runtime, Session
 from bnfold.files.encode import in_memory
 from bnfold.files.load import Document, ModelFile
 from bnfold.graph.analysis import Analysis
@@ -32,15 +32,10 @@ class Subject:
         """The inputs, and all that is computed, in order."""
         return [*self.graph.inputs, *(value for node in self.graph for value in node.outputs)]
 
-    def bytes_of(self, names: Sequence[str], feeds: Feeds) -> int:
-        """How large these tensors are for one feed."""
-        copy = self.copy()
-        return sum(array.nbytes for array in copy.open(copy.tensors_named(names)).run(feeds).values())
-
     def obstacle(self, layer: ir.Node) -> str:
         """Why a layer cannot run in int8."""
         analysis = self.view.analysis
-        if self.view.origins[layer].position in self.view.spared:
+        if self.view.is_spared(layer):
             return "--keep asks for it"
         if layer.graph is not self.graph:
             return "inside a loop or a branch"
@@ -53,9 +48,6 @@ class Subject:
         if layer in self.channels.layers:
             return "its values are too large or not finite"
         return "its shapes are unknown or unusual"
-
-    def copy(self) -> "Copy":
-        return Copy(self)
 
 
 class Copy(Inserter):
@@ -73,10 +65,6 @@ class Copy(Inserter):
         for value in self.values.values():  # its shape is derived again wherever it is needed
             if value.producer() is not None and not value.is_graph_output():
                 value.shape = None
-
-    def tensors_named(self, names: Sequence[str]) -> list[ir.Value]:
-        by_name = {value.name: value for value in self.values.values()}
-        return [by_name[name] for name in names]
 
     def open(self, outputs: Sequence[ir.Value]) -> Session:
         """A session that gives these tensors. The nodes may be in any order, since onnxruntime sorts them."""
