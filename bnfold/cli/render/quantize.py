@@ -11,7 +11,7 @@ from bnfold.text import listing
 _MOST_NOTES = 6
 
 
-def at_a_glance(report: QuantizeReport) -> Iterator[Line]:
+def quantized(report: QuantizeReport) -> Iterator[Line]:
     yield from fidelity(report.outputs)
     counts = f"{report.calibration_samples} calibrated and {report.held_out_samples} others judged"
     yield Line("Samples", f"{counts}, such as {shapes(report.input_shapes)}")
