@@ -16,7 +16,8 @@ def locate(source: str | os.PathLike[str], usage: str) -> Path | Callable[..., A
     """The file, or the function that `file.py:function` names. `usage` says what the option takes."""
     path = Path(source).expanduser()
     if not path.exists() and ":" in path.name:
-        return find(str(source), for_workers=True).target
+        function, _ = find(str(source), for_workers=True)
+        return function
     if not path.is_file():
         raise BadInput(f"{source} is no file: {usage}")
     return path
@@ -37,8 +38,8 @@ def inputs_among(
 ) -> dict[str, Any]:
     """The model's inputs by name, without the labels and whatever else comes with them.
 
-    A batch is an array, a list or tuple that starts with the inputs, or a mapping. Where it does not use the
-    `required` names, the inputs get those of `aliases`, if there are any.
+    A batch is an array, a list or tuple that starts with the inputs, or a mapping. The result has the `required` names,
+    except that `aliases` replace them if they are given and the batch does not use the `required` names itself.
     """
     names = aliases or required
     if not isinstance(batch, Mapping):

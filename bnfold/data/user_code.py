@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,12 +15,12 @@ from typing import Any
 from bnfold.errors import BadInput, blaming
 from bnfold.text import listing
 
-_borrowed_names: set[str] = set()  # in sys.modules
+_borrowed_names: set[str] = set()  # what `find` has added to sys.modules, for `hosting` to remove
 
 
 @contextmanager
 def hosting() -> Iterator[None]:
-    """Silence torch's logs and warnings, and afterwards restore `sys.path` and `sys.modules` from what `find` did."""
+    """Silence torch's logs and warnings, and afterwards undo what `find` did to `sys.path` and `sys.modules`."""
     path = list(sys.path)
     libraries = {logger: logger.level for logger in map(logging.getLogger, ("torch", "torch.onnx", "onnxscript"))}
     try:
@@ -42,16 +41,8 @@ def import_from_working_folder() -> None:
     sys.path.append(str(Path.cwd()))
 
 
-@dataclass(frozen=True)
-class Definition:
-    """A class or function, with the other names of the module that it was found in."""
-
-    target: Callable[..., Any]
-    neighbors: dict[str, Any]
-
-
-def find(spec: str, for_workers: bool = False) -> Definition:
-    """What `file.py:name` or `package.module:name` refers to. `for_workers` lets spawned processes find it too."""
+def find(spec: str, for_workers: bool = False) -> tuple[Callable[..., Any], ModuleType]:
+    """The class or function that `spec` names, and its module. `for_workers` lets spawned processes import it too."""
     home, _, name = spec.rpartition(":")
     import_from_working_folder()
     with blaming(f"cannot import {home}"):
@@ -65,7 +56,7 @@ def find(spec: str, for_workers: bool = False) -> Definition:
                 break
     if not callable(target):
         raise BadInput(f"{home} has no class or function '{name}'{_alternatives(owner, part)}")
-    return Definition(target, vars(module))
+    return target, module
 
 
 def _member(owner: Any, name: str) -> object:

@@ -40,8 +40,8 @@ def architecture(spec: str | None, folder: Path | None, arguments: Arguments) ->
         source.library()
         if home == source.name and (named := source.named(name, folder, arguments)):
             return named
-    definition = find(spec)
-    return Architecture(spec, definition.target, arguments, definition.neighbors)
+    make, module = find(spec)
+    return Architecture(spec, make, arguments, vars(module))
 
 
 def preferred_key(content: object) -> str | None:
