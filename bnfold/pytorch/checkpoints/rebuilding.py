@@ -1,7 +1,7 @@
 """Turning the placeholders of an untrusted checkpoint into the layers that they stand for.
 
-What comes out can call nothing but known layers and a few tensor functions. It holds no real class and no bound
-method. Nor may it have a way to look one up: each source vets the layers that call `getattr` with a saved name.
+The result can call nothing but known layers and a few tensor functions. It must hold no real class or bound method, and
+have no way to look one up. That is why each `Source` vets its layers that call `getattr` with a saved name.
 """
 
 import enum
@@ -16,7 +16,7 @@ from torch import nn
 from bnfold.errors import BadInput
 from bnfold.pytorch.checkpoints.architecture import TRUST
 from bnfold.pytorch.checkpoints.sources import registry
-from bnfold.pytorch.checkpoints.unpickling import Placeholder, origin, own_layer, placeholder_for
+from bnfold.pytorch.checkpoints.unpickling import Placeholder, origin, placeholder_for
 
 _DATA = (type(None), int, float, str, bytes, torch.Tensor, torch.Size, torch.dtype, torch.device)
 
@@ -31,14 +31,14 @@ class Rebuilder:
 
     def __init__(self, own_names: Mapping[str, object]) -> None:
         self._own_names = own_names
-        self._done: dict[int, Any] = {}
-        self._originals: list[object] = []  # kept alive, so that no id is used again
+        # Each original with its result, by the original's id. Holding the original keeps its id from being used again.
+        self._done: dict[int, tuple[object, Any]] = {}
 
     def rebuild(self, item: Any) -> Any:
         if isinstance(item, _DATA):
             return item
         if id(item) in self._done:
-            return self._done[id(item)]
+            return self._done[id(item)][1]
         if isinstance(item, dict):
             entries = self._note(item, OrderedDict() if isinstance(item, OrderedDict) else {})
             entries.update((self.rebuild(key), self.rebuild(value)) for key, value in dict.items(item))
@@ -54,16 +54,12 @@ class Rebuilder:
             return self._instance(item)
         if not (name := origin(item)):
             return placeholder_for(type(item).__name__)  # one of the loader's own things, such as a storage
-        return _layer_class if self._layer(name) else registry.tensor_function(name) or item
+        return _layer_class if registry.layer(name, self._own_names) else registry.tensor_function(name) or item
 
     def _note(self, item: object, result: Any) -> Any:
         """Record a container before its contents are rebuilt, since they may refer back to it."""
-        self._originals.append(item)
-        self._done[id(item)] = result
+        self._done[id(item)] = item, result
         return result
-
-    def _layer(self, name: str) -> type | None:
-        return own_layer(self._own_names, name) or registry.layer(name)
 
     def _instance(self, item: Placeholder) -> object:
         name = type(item).origin
@@ -71,7 +67,7 @@ class Rebuilder:
             return _layer_class
         if name == "functools.partial" and (function := registry.tensor_function(origin(item.state[0]) or "")):
             return partial(function, *self.rebuild(item.state[1]), **self.rebuild(item.state[2]))
-        kind: Any = self._layer(name) or registry.helper(name)
+        kind: Any = registry.layer(name, self._own_names) or registry.helper(name)
         if isinstance(kind, enum.EnumType):
             return kind(self.rebuild(item.arguments[0]))  # with more arguments, the call would make a new class
         if kind and (state := _state_for(kind, item)) is not None:
@@ -98,13 +94,14 @@ def _replaces_a_method(kind: type, key: object, value: object) -> bool:
 
 def missing_code(module: nn.Module) -> list[str]:
     """The classes and functions that a module refers to and that were not loaded, outermost first."""
-    missing: dict[str, None] = {}
+    missing: dict[str, None] = {}  # an ordered set
     seen: set[int] = set()
     queue: list[Any] = [module]
     for item in queue:
         if id(item) in seen:
             continue
         seen.add(id(item))
+        full_name = f"{type(item).__module__}.{type(item).__name__}"
         if name := origin(item):
             missing[name] = None
         elif isinstance(item, dict):
@@ -113,8 +110,6 @@ def missing_code(module: nn.Module) -> list[str]:
             queue += item
         elif isinstance(item, partial):
             queue += [item.func, item.args, item.keywords]
-        elif isinstance(item, nn.Module | torch.Tensor) or registry.helper(
-            f"{type(item).__module__}.{type(item).__name__}"
-        ):
+        elif isinstance(item, nn.Module | torch.Tensor) or registry.helper(full_name):
             queue.append(vars(item))
     return list(missing)

@@ -178,18 +178,11 @@ class _Inert(pickle.Unpickler):
         return super().load()
 
 
-def own_layer(own_names: Mapping[str, object], full_name: str) -> type[nn.Module] | None:
-    """A layer class from the user's file, matched by name alone, since training scripts save it under `__main__`."""
-    found = own_names.get(full_name.rpartition(".")[2])
-    is_layer = isinstance(found, type) and issubclass(found, nn.Module)
-    return found if is_layer and not registry.layer(full_name) else None  # type: ignore[return-value]
-
-
 def _trusting(own_names: Mapping[str, object]) -> type[pickle.Unpickler]:
     class Trusting(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> object:
             full_name = f"{module}.{name}"
-            if known := own_layer(own_names, full_name) or registry.layer(full_name):
+            if known := registry.layer(full_name, own_names):
                 return known
             if module == "__main__" and name in own_names:
                 return own_names[name]

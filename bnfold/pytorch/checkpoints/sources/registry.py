@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -51,21 +51,19 @@ def preferred_key(content: object) -> str | None:
 def adopt(module: nn.Module, content: object) -> Conventions:
     """Set a module up for export as its library would."""
     found = next(filter(None, (source.adopt(module, content) for source in SOURCES.values())), Conventions())
-    return (
-        found if (example := getattr(module, "example_input_array", None)) is None else replace(found, example=example)
-    )
+    example = getattr(module, "example_input_array", None)  # Lightning's convention
+    return found if example is None else replace(found, example=example)
 
 
 # What a pickle may name without --trust. Each gives None for anything else.
 
 
-def layer(full_name: str) -> type[nn.Module] | None:
-    if not (source := source_of(full_name)):
-        return None
-    full_name = source.renamed.get(full_name, full_name)
-    is_allowed = any(full_name.startswith(f"{package}.") for known in SOURCES.values() for package in known.layers)
-    found = _defined(full_name) if is_allowed else None
-    return found if inspect.isclass(found) and issubclass(found, nn.Module) else None
+def layer(full_name: str, own_names: Mapping[str, object]) -> type[nn.Module] | None:
+    """A library's layer class, or else the user's. That is matched by name alone, as scripts save it in `__main__`."""
+    current = source.renamed.get(full_name, full_name) if (source := source_of(full_name)) else full_name
+    is_allowed = any(current.startswith(f"{package}.") for known in SOURCES.values() for package in known.layers)
+    candidates = (_defined(current) if is_allowed else None, own_names.get(full_name.rpartition(".")[2]))
+    return next((kind for kind in candidates if inspect.isclass(kind) and issubclass(kind, nn.Module)), None)
 
 
 def helper(full_name: str) -> type | None:
