@@ -145,10 +145,8 @@ def _refuse_to_replace_another_kind(target: Path) -> None:
 def _fold(
     exported: Exported, exporting: CheckedExport, uses_example: bool, options: Keywords
 ) -> tuple[FoldReport, Exported]:
-    plain, folded = exporting.scratch / "plain.onnx", exporting.scratch / "folded.onnx"
-    with drafting(plain) as copy:
-        copy.write(exported.model)
-        copy.publish()
+    plain, folded = exported.file.source, exporting.scratch / "folded.onnx"
+    assert isinstance(plain, Path)  # the draft, which the check of the folded model replaces
     feeds = list(map(preprocessed(load(plain), Options(**options)).raw, exported.feeds))
     shapes = {name: array.shape for name, array in feeds[0].items()}
     inputs = feeds[0] if uses_example else None  # given only shapes, fold tries two batch sizes
@@ -158,9 +156,8 @@ def _fold(
     except BnfoldError as failure:
         failure.args = (f"the export is sound, but `bnfold fold` fails on it: {failure}",)
         raise
-    return replace(report, output=None, read=(), written=()), exporting.check(
-        load(folded).model, feeds, exported.expected
-    )
+    result = exporting.check(load(folded).model, feeds, exported.expected)
+    return replace(report, output=None, read=(), written=()), result
 
 
 def _with_graph(report: ExportReport, result: Exported) -> ExportReport:
