@@ -73,7 +73,7 @@ class CheckedExport:
     def __init__(self, checkpoint: Checkpoint, options: ExportOptions, draft: Draft, scratch: Path) -> None:
         check_tolerance(options.tolerance)
         self._checkpoint, self.options, self.draft, self.scratch = checkpoint, options, draft, scratch
-        self._exporters = exporters_for(checkpoint, options.opset, options.one_path)
+        self._exporters = exporters_for(checkpoint, options.opset, options.one_path, scratch)
         outputs = Outputs(options.outputs, checkpoint.conventions.output_names)
         self._sampler = Sampler(Signature(checkpoint.module), outputs, options.seed)
 
@@ -105,7 +105,7 @@ class CheckedExport:
         for exporter in self._exporters:
             log.info("converting to ONNX")
             try:
-                model = to_onnx(exporter, self._checkpoint, inputs, samples, self.options.opset, self.scratch)
+                model = to_onnx(exporter, self._checkpoint, inputs, samples, self.options.opset)
                 model.metadata_props.update(metadata)
                 feeds = [_feeds(model, sample) for sample in samples]
                 result = self.check(model, feeds, [_arrays(sample.outputs) for sample in samples])

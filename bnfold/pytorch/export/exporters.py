@@ -30,7 +30,7 @@ _FOLLOWS_VALUES = (
     "Export it from torch.jit.script, or if every input takes that path, as through an assert, add --one-path"
 )
 
-Exporter = Callable[[nn.Module, list[Input], Sample, int, Path], ir.Model]
+Exporter = Callable[[nn.Module, list[Input], Sample, int], ir.Model]
 
 
 class _Flat(nn.Module):
@@ -52,11 +52,11 @@ class _Flat(nn.Module):
         return tuple(outputs[place] for place in self._places)
 
 
-def exporters_for(checkpoint: Checkpoint, opset: int, one_path: bool) -> list[Exporter]:
+def exporters_for(checkpoint: Checkpoint, opset: int, one_path: bool, scratch: Path) -> list[Exporter]:
     """Those that apply, best first. The tracer is several times as fast; dynamo knows more operators and shapes."""
-    trace = partial(_trace, may_read=one_path)
+    trace = partial(_trace, path=scratch / "traced.onnx", may_read=one_path)
     opsets: dict[Exporter, range] = {trace: range(7, 21), _dynamo: range(18, 24)}
-    if checkpoint.is_captured:  # each reads only its own kind of graph
+    if checkpoint.is_captured:  # only the tracer reads TorchScript, and only dynamo a program
         del opsets[trace if checkpoint.program else _dynamo]
     if not (usable := [exporter for exporter in opsets if opset in opsets[exporter]]):
         known = [number for numbers in opsets.values() for number in numbers]
@@ -65,14 +65,13 @@ def exporters_for(checkpoint: Checkpoint, opset: int, one_path: bool) -> list[Ex
 
 
 def to_onnx(
-    exporter: Exporter, checkpoint: Checkpoint, inputs: list[Input], samples: list[Sample], opset: int, scratch: Path
+    exporter: Exporter, checkpoint: Checkpoint, inputs: list[Input], samples: list[Sample], opset: int
 ) -> ir.Model:
-    """The model, whose weights may lie in `scratch`."""
     # Exporters specialize on sizes of 1. In the second sample, no dynamic dimension is 1.
     sample, what = samples[1], f"PyTorch cannot export {checkpoint.architecture} to opset {opset}"
     # When they fail, both print the whole graph: dynamo to stderr, and the tracer from C++ to the real stdout.
     with blaming(what), torch.no_grad(), redirect_stderr(io.StringIO()), patch.object(torch._C, "_jit_onnx_log"):
-        model = exporter(checkpoint.module, inputs, sample, opset, scratch)
+        model = exporter(checkpoint.module, inputs, sample, opset)
     if (written := model.opset_imports[""]) != opset:
         raise BadInput(f"{what}: it wrote opset {written} instead")
     _keep_outputs(model, list(sample.outputs), what)
@@ -91,10 +90,9 @@ def _arguments(sample: Sample) -> tuple[Tensor, ...]:
     return tuple(tensor.clone() for tensor in sample.inputs.values())
 
 
-def _trace(
-    module: nn.Module, inputs: list[Input], sample: Sample, opset: int, scratch: Path, may_read: bool
-) -> ir.Model:
-    names, path = list(sample.outputs), scratch / "traced.onnx"
+def _trace(module: nn.Module, inputs: list[Input], sample: Sample, opset: int, path: Path, may_read: bool) -> ir.Model:
+    """A large model's weights stay in files beside `path`."""
+    names = list(sample.outputs)
     if isinstance(module, torch.jit.ScriptModule):  # it cannot be wrapped, so it gives all its outputs
         chosen = {place: name for name, place in sample.places.items()}
         names = [chosen.get(place, f"unused output {place}") for place in range(max(chosen) + 1)]
@@ -114,8 +112,8 @@ def _trace(
     return ir.load(path)
 
 
-def _dynamo(module: nn.Module, inputs: list[Input], sample: Sample, opset: int, scratch: Path) -> ir.Model:
-    from onnxscript import optimizer  # a second to import, which most exports need not spend
+def _dynamo(module: nn.Module, inputs: list[Input], sample: Sample, opset: int) -> ir.Model:
+    from onnxscript import optimizer  # imported late, since it takes a second and most exports do not need it
 
     program: Any = torch.onnx.export(
         _Flat(module, sample),
