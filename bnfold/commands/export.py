@@ -30,7 +30,7 @@ from bnfold.pytorch.export.exporters import DEFAULT_OPSET
 from bnfold.pytorch.export.inputs import NO_SHAPE, Input, InputsLike, TypesLike, describe, with_types
 from bnfold.pytorch.export.outputs import OutputsLike
 from bnfold.pytorch.recalibration.data import DEFAULT_BATCH_SIZE, Data, DataLike
-from bnfold.pytorch.recalibration.ranks import joined
+from bnfold.pytorch.recalibration.ranks import Group, joined
 from bnfold.pytorch.recalibration.settle import settle
 from bnfold.reports import ExportReport, FoldReport, Shape, VerifyReport
 from bnfold.rewrite.options import OPTIONS, Options, flag_of
@@ -83,8 +83,9 @@ def export(
     )
     target = None if output is None else Path(output)
     is_described = bool(parse_shapes(input_shapes)) or inputs is not None or recalibrate is not None
-    group = nullcontext() if recalibrate is None else joined()  # the user's data loader may need the process group
-    with hosting(), group, recording() as provenance, TemporaryDirectory(prefix="bnfold-") as folder:
+    # The processes join before the user's code is loaded, since a data loader may need their group.
+    joining = nullcontext(Group()) if recalibrate is None else joined()
+    with hosting(), joining as group, recording() as provenance, TemporaryDirectory(prefix="bnfold-") as folder:
         try:
             loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
         except MissingFlag as failure:
@@ -98,7 +99,7 @@ def export(
         with drafting(target or Path(folder, "model.onnx")) as draft:
             _refuse_to_replace_another_kind(draft.target)
             exporting = CheckedExport(loaded, options, draft, Path(folder))
-            statistics = settle(loaded, data, device) if data else None
+            statistics = settle(loaded, data, group, device) if data else None
             advice = loaded.conventions.example_notes if not is_described else ()
             report = ExportReport(loaded.format, loaded.architecture, loaded.key, statistics, loaded.notes + advice)
             if statistics and statistics.rank:

@@ -41,12 +41,12 @@ def recalibrate(
     In a torch.distributed process group, every rank must call this.
     """
     provenance = Provenance()
-    with hosting(), joined():  # the user's data loader may need the process group
+    with hosting(), joined() as group:  # the user's data loader may need the process group
         loaded = checkpoints.load(checkpoint, model, model_args, key, trust)
         stream = Data(data, loaded.module, samples, batch_size, seed)
         refuse_to_overwrite(output, *loaded.files, stream.file, *imported_files())
         provenance.add(*loaded.files)
-        report = provenance.stamp(settle(loaded, stream, device))
+        report = provenance.stamp(settle(loaded, stream, group, device))
     if output is None:
         return replace(report, model=loaded.module)
     if report.rank == 0:

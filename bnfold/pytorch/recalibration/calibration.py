@@ -37,14 +37,14 @@ class Calibration:
         self.passes = self.samples = 0
         self._model, self._data, self._share, self._group = model, data, Share(data, group), group
         self._swept: dict[str, Moments] = {}
-        with seeded(data.seed, model.device):
+        with self._conditions():
             self._capacity = Capacity(model, data.kept[0], self._share.kept, group.size)
 
     def settle(self) -> None:
         layers = self._model.layers
         while self.passes < len(layers) + _MOST_REPEATS:
             for step in (self._sweep, self._pass):
-                with seeded(self._data.seed, self._model.device), _torch_modes_restored(self._model.device):
+                with self._conditions():
                     step()
             wrong = [name for name, moments in self.measured.items() if not layers[name].has(moments, _TOLERANCE)]
             if not wrong:
@@ -92,13 +92,16 @@ class Calibration:
     def _over_all_ranks(self, own: dict[str, Moments]) -> dict[str, Moments]:
         return pool({}, (part for parts in self._group.gather(own) for part in parts.items()))
 
+    @contextmanager
+    def _conditions(self) -> Iterator[None]:
+        """Each step has the same random numbers, no gradients and no autocast, and restores torch's modes at its end.
 
-@contextmanager
-def _torch_modes_restored(device: torch.device) -> Iterator[None]:
-    """A model may pause inside a `with` block. Its runs then leave the block out of order, and can leave a mode on."""
-    with (
-        torch.inference_mode(torch.is_inference_mode_enabled()),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
-        yield
+        A model may pause inside a `with` block. Its runs then leave the block out of order, and can leave a mode on.
+        """
+        with (
+            seeded(self._data.seed, self._model.device),
+            torch.inference_mode(torch.is_inference_mode_enabled()),
+            torch.no_grad(),
+            torch.autocast(self._model.device.type, enabled=False),
+        ):
+            yield

@@ -78,7 +78,7 @@ class Data:
         room = KEPT_BYTES
         with closing(self._read()) as batches:
             for batch in limited(batches, self.limit):
-                room -= sum(tensor.nbytes for tensor in batch.values())
+                room -= bytes_of(batch)
                 if room < 0 and self.kept:
                     return False
                 # A copy, because a loader may fill the same buffer again, or hold a file open for each tensor.
@@ -115,6 +115,10 @@ class Data:
 
 def size_of(batch: Tensors) -> int:
     return len(next(iter(batch.values())))
+
+
+def bytes_of(batch: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in batch.values())
 
 
 def first_rows(batch: Tensors, count: int) -> Tensors:

@@ -14,6 +14,7 @@ from tempfile import gettempdir
 from bnfold.errors import BadInput
 from bnfold.limits import GIB
 from bnfold.pytorch.recalibration.activations import Activations
+from bnfold.pytorch.recalibration.data import bytes_of
 from bnfold.pytorch.recalibration.model import Model
 from bnfold.pytorch.recalibration.statistics import Moments, pool
 from bnfold.pytorch.signature import Tensors
@@ -35,19 +36,19 @@ class Capacity:
         # An accelerator repeats a pass in less time than a disk needs. Windows cannot delete a mapped file.
         self.can_spill = model.device.type == "cpu" and os.name == "posix"
         disk = min(DISK_BYTES, shutil.disk_usage(gettempdir()).free // 2) // processes if self.can_spill else 0
-        self._input_bytes = (MEMORY_BYTES + disk) * _bytes_of(batch) // peak_bytes
+        self._input_bytes = (MEMORY_BYTES + disk) * bytes_of(batch) // peak_bytes
         self._batches = min(_MOST_BATCHES, max(1, _MOST_STORAGES // peak_storages))
         # Where only some of the kept batches fit, they are spread evenly, since data is often sorted by class.
-        self._share = min(1, self._input_bytes / max(1, sum(map(_bytes_of, kept))), self._batches / max(1, len(kept)))
+        self._share = min(1, self._input_bytes / max(1, sum(map(bytes_of, kept))), self._batches / max(1, len(kept)))
 
     def take(self, batches: Iterable[Tensors]) -> Iterator[Tensors]:
         """The batches that fit, and at least the first."""
         room, count = self._input_bytes, 0
         for index, batch in enumerate(batches):
-            if count and (count == self._batches or _bytes_of(batch) > room):
+            if count and (count == self._batches or bytes_of(batch) > room):
                 return
             if count <= index * self._share:
-                room, count = room - _bytes_of(batch), count + 1
+                room, count = room - bytes_of(batch), count + 1
                 yield batch
 
 
@@ -67,7 +68,7 @@ class Sweep:
         self._can_spill, self._bytes_in_memory = capacity.can_spill, 0
 
     def advance(self) -> dict[str, Moments]:
-        """Run each batch to its next BatchNorm. Returns the inputs of those layers, which is none at the end."""
+        """Run each batch to its next BatchNorm. Returns those layers' inputs, or nothing once all have finished."""
         arrived: dict[str, Moments] = {}
         for batch in self._started:
             self._advance(batch, arrived)
@@ -91,7 +92,3 @@ class Sweep:
             batch.run.close()
         batch.bytes_in_memory = batch.activations.bytes_in_memory
         self._bytes_in_memory += batch.bytes_in_memory
-
-
-def _bytes_of(batch: Tensors) -> int:
-    return sum(tensor.nbytes for tensor in batch.values())
