@@ -56,6 +56,20 @@ def test_another_fixed_batch():
     assert shapes(result.graph.output) == [[3, 6]]
 
 
+def test_a_fixed_and_a_dynamic_batch_get_one_size():
+    def model(*batches):
+        return build(lambda g: g.Add(*(g.input(batch, 4) for batch in batches)))
+
+    result = bnfold.fold(model(1, "N"), set_shape=["x0:3,4", "x1:3,4"]).model
+    assert shapes([*result.graph.input, *result.graph.output]) == [[3, 4]] * 3 and error(model(3, 3), result) == 0
+
+
+@pytest.mark.parametrize(("dims", "given"), [(("seq", 4), "3,4"), ((4, "n"), "4,3")])
+def test_a_dynamic_dimension_may_get_the_size_of_the_batch_by_chance(dims, given):
+    model = build(lambda g: g.Gemm(g.input(1, 4), g.input(*dims), transB=int(dims[0] == "seq")))
+    assert shapes(bnfold.fold(model, set_shape=["x0:3,4", f"x1:{given}"]).model.graph.output) == [[3, 3]]
+
+
 @pytest.mark.parametrize("shape", [[1, 6, 9, 12], ["n", 6, "h", "w"], [2, 6, "h", "w"]], ids=str)
 def test_a_model_that_holds_no_sizes_takes_others(shape):
     def model(*given):

@@ -50,10 +50,18 @@ def find_batch_change(request: Request) -> BatchChange | None:
         raise BadInput("--set-shape must give all inputs one batch size, and they must have had one")
     axes: dict[ir.Value, int] = {}
     for each in dimensions:
-        was_dynamic = isinstance(new, str) and not isinstance(each.old, int)
-        if each.new != new or not (each.old == old or was_dynamic):
+        if each.new != new or not (each.old == old or _joins_batch(each)):
             continue
         if each.value in axes and isinstance(new, str):
             raise BadInput(f"--set-shape has the batch '{new}' twice in the input '{each.value.name}'")
         axes.setdefault(each.value, each.axis)
     return BatchChange(axes, old, new)
+
+
+def _joins_batch(change: _Change) -> bool:
+    """Whether a dimension that gets the batch's new size is a batch that was dynamic already."""
+    if isinstance(change.old, int) or change.new is None:
+        return False
+    if isinstance(change.new, str) or _BATCH_NAME.fullmatch(str(change.old)):
+        return True
+    return change.axis == 0 and not _TIME_NAME.fullmatch(str(change.old))  # any other may have that size by chance
