@@ -5,6 +5,8 @@ import pytest
 from graphs import build, save
 from quantized import least_snr, optimized, rows_for, small_net, snr
 
+from bnfold.commands.timing.race import summarize
+
 MODEL = build(small_net)
 
 
@@ -23,6 +25,14 @@ def test_quantize_reports_a_screenful_and_verify_agrees(cli, tmp_path):
     verify = ["verify", "model.onnx", "model.int8.onnx", "--inputs", "data.npy", "--json", "--min-snr"]
     passed, failed = cli(*verify, truth - 0.1), cli(*verify, truth + 0.1)
     assert (passed.exit_code, failed.exit_code) == (0, 1) and "below --min-snr" in failed.report["reason"]
+
+
+@pytest.mark.parametrize(
+    ("after", "wording"), [(1, "2 ms -> 1 ms, 2.00x,"), (1.98, "2 ms -> 1.98 ms, no measurable difference,")]
+)
+def test_the_latency_line_gives_a_speed_up_only_if_it_is_measurable(cli, monkeypatch, after, wording):
+    monkeypatch.setattr("bnfold.commands.quantize.race", lambda *_: summarize([np.array([[2.0, after]])] * 3))
+    assert f"Latency     {wording}" in cli("quantize", "model.onnx", "--data", "data.npy").stdout
 
 
 def test_json_has_it_all(cli, tmp_path):
