@@ -13,7 +13,6 @@ Arguments = Mapping[str, object]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
-
 TRUST = "--trust, which lets the file run any code"
 SPEC = "--model file.py:Name, package.module:Name, torchvision:NAME or timm:NAME"
 
@@ -49,12 +48,12 @@ class Architecture:
 def parse_arguments(texts: Iterable[str]) -> dict[str, object]:
     """`KEY=VALUE` pairs. A value is a Python literal, true, false or none in any case, or else text."""
     arguments: dict[str, object] = {}
-    for text in texts:
+    for text in [texts] if isinstance(texts, str) else texts:
         key, equals, value = (part.strip() for part in text.partition("="))
         if not equals or not key.isidentifier():
             raise BadInput(f"--model-arg takes KEY=VALUE, as in num_classes=10, not '{text}'")
         try:
             arguments[key] = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
+        except (ValueError, TypeError, SyntaxError):
             arguments[key] = _WORDS.get(value.lower(), value)
     return arguments

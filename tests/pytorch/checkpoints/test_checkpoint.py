@@ -42,6 +42,7 @@ def test_other_float_types(tmp_path, dtype, whole):
         (Net().state_dict(), {"model": f"{NET}x"}, "it defines Block, Net, Around"),
         (Net().state_dict(), {"model_args": ["classes"]}, "KEY=VALUE"),
         (Net().state_dict(), {"model_args": ["width=3"]}, "unexpected keyword argument 'width'"),
+        (Net().state_dict(), {"model_args": ["classes={[5]}"]}, "cannot build"),
         (Net().state_dict(), {"opset": 99}, "--opset takes"),
         (Net().state_dict(), {"samples": 9}, "--recalibrate"),
     ],
@@ -66,6 +67,11 @@ def test_model_in_a_package_with_relative_imports(tmp_path, monkeypatch, spec):
     arguments = ["classes=3", "deep=false", "name = a b"]
     report = bnfold.export(saved(net.state_dict(), tmp_path), model=spec, model_args=arguments, input_shapes=SHAPE)
     assert_computes(report.model, net)
+
+
+def test_one_argument_needs_no_list():
+    net = trained(Net(3))
+    assert_computes(bnfold.export(net.state_dict(), model=NET, model_args="classes=3", input_shapes=SHAPE).model, net)
 
 
 def two(make):
