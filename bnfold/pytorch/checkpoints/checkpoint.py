@@ -84,6 +84,7 @@ def _read(path: Path, network: Architecture | None, key: str | None, trust: bool
 def _assemble(
     content: object, network: Architecture | None, key: str | None, trust: bool, borrowed: bool
 ) -> Checkpoint:
+    """A module with the weights in `content`. If that is `borrowed` from the caller, it must stay unchanged."""
     if isinstance(content, ExportedProgram):
         if not network:
             program = move_to_device_pass(_copy_program(content) if borrowed else content, "cpu")
@@ -107,7 +108,8 @@ def _assemble(
         raise _no_architecture(saved, scope, trust)
     conventions = registry.adopt(module, content)
     try:
-        if saved is not None and weights.only(whole) and len(scope) == 1 and scope[0].module is saved:
+        # A saved module keeps its own weights if there are no others. `only` raises if there are several modules.
+        if saved is not None and weights.only(whole) is scope[0] and len(scope) == 1:
             return Checkpoint(module, str(name), scope[0].key or None, conventions)
         chosen = weights.best_for(module, scope)
     except MissingFlag as failure:
@@ -122,7 +124,7 @@ def _no_architecture(saved: nn.Module | None, scope: list[Weights], trust: bool)
     if saved is not None:
         missing = missing_code(saved)
         for source in filter(None, map(registry.source_of, missing)):
-            source.library()  # to say so, if it is not installed
+            source.library()  # raises if the library is not installed, which is then the real cause
         hint = "" if trust else f", or if that code can be imported, {TRUST}"
         need = f"the saved module needs the code of {listing(missing, 3)}: add {SPEC}{hint}"
     knows_inputs = any(hasattr(saved, name) for name in ("example_input_array", "pretrained_cfg"))
@@ -139,7 +141,7 @@ def _copy(module: nn.Module) -> nn.Module:
 
 
 def _copy_program(program: ExportedProgram) -> ExportedProgram:
-    """Not with deepcopy, which breaks a program whose parameter is called `input`."""
+    """Copy by saving and loading, since deepcopy breaks a program whose parameter is called `input`."""
     with blaming("cannot copy the program, which is to stay unchanged"):
         torch.export.save(program, file := io.BytesIO())
         copied = torch.export.load(io.BytesIO(file.getvalue()))

@@ -73,7 +73,7 @@ def placeholder_for(name: str) -> type[Placeholder]:
 
 class _Sealed:
     def __setstate__(self, state: object) -> None:
-        """Makes a pickle fail if it sets attributes on the class itself, since this is then called without `self`."""
+        """A pickle that sets attributes on the class itself calls this without `self`, and so fails."""
 
 
 def _maker(make: Callable[..., object]) -> type:
@@ -134,7 +134,7 @@ def _numpy_number(dtype: Placeholder, data: bytes) -> object:
 
 
 # Each returns plain data, or what the pickle had already. A tensor's backward hooks and attributes are left behind.
-# The check of an export cannot see what loading has lost, so an argument that a maker does not know must be an error.
+# A maker must fail on an argument that it does not know, since the export's check cannot see what loading has lost.
 _MAKERS: dict[str, Callable[..., object]] = {
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor_v2,

@@ -49,7 +49,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def gather(content: object, wanted: str | None = None) -> list[Weights]:
-    """Every module and dictionary of tensors, at any depth. One with two keys is listed again only if `wanted`."""
+    """Every module and dictionary of tensors, at any depth. Each is listed once, and again under the `wanted` key."""
     found: list[Weights] = []
     seen: set[int] = set()
     queue = deque([("", content)])
@@ -128,7 +128,7 @@ def _choice(candidates: list[Weights]) -> str:
 
 
 def best_for(module: nn.Module, found: list[Weights]) -> Weights:
-    """The one set of weights that has more of the module's tensors than any other."""
+    """The one set of weights that fits best: by the names it shares, then the shapes, then the fewest left over."""
     wanted = shapes(module.state_dict())
     if not wanted:
         raise BadInput(f"{type(module).__name__} has no weights, so the checkpoint cannot be its own")

@@ -33,7 +33,6 @@ _RANDOM = (
 
 log = logging.getLogger("bnfold")
 
-
 MetadataLike = Mapping[str, object] | Iterable[str]
 
 

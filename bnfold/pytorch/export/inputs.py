@@ -78,7 +78,7 @@ def _given_or_stored(
 
 
 def with_dynamic_batch(inputs: list[Input]) -> list[Input]:
-    """The first dimension is the batch, in every input where it has the size that it has in the first."""
+    """The first input starts with the batch, and so does any other whose first dimension has the same size."""
     first = inputs[0].shape[:1]
     if not first or isinstance(first[0], str):
         return inputs

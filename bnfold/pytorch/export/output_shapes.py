@@ -14,11 +14,11 @@ _SIZED_BY = {
 
 
 def declare_output_shapes(model: ir.Model, samples: list[Sample]) -> None:
-    """The exporters make dynamic whatever they cannot infer, under names such as `Gemm12_dim_0`."""
+    """Replace the exporters' shapes, in which every size that they cannot infer has a name such as `Gemm12_dim_0`."""
     symbols = {tuple(sample.sizes[symbol] for sample in samples): symbol for symbol in samples[0].sizes}
     unpredictable = _sized_by_values(model.graph)
-    # A dimension may be a dynamic one divided by a stride. It counts as static only if the samples have doubled the
-    # dynamic one and it stayed the same, at more than 1.
+    # An output's size may be a dynamic height or width divided by a stride, and so change only in steps. It counts as
+    # static only if it is above 1 and stayed the same while the samples doubled the height and width.
     inner = {str(size) for value in fed_inputs(model.graph) for size in (value.shape or ())[1:]}
     strided = [sizes for sizes, symbol in symbols.items() if symbol in inner]
     has_doubled, least_fixed = all(max(sizes) >= 2 * min(sizes) for sizes in strided), 2 if strided else 1

@@ -13,7 +13,7 @@ from bnfold.pytorch.signature import tensors_in
 
 
 class Activations:
-    """Those of one forward pass. `weights` are the storages that outlive it, which its views may point into."""
+    """The tensors of one forward pass, without those that are only views of the model's `weights`."""
 
     def __init__(self, weights: Container[UntypedStorage]) -> None:
         self._weights = weights
@@ -51,7 +51,7 @@ class Activations:
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps the holes that spilled tensors leave between small objects, and they would add up to all the data."""
+    """glibc does not return freed memory that lies between small objects, so without this a spill would save none."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -30,7 +30,7 @@ log = logging.getLogger("bnfold")
 
 
 class Calibration:
-    """`measured` has the input of each layer that the last pass reached, and `samples` is the size of that pass."""
+    """`measured` has the moments of each layer's input in the last pass, and `samples` is the size of that pass."""
 
     def __init__(self, model: Model, data: Data, group: Group) -> None:
         self.measured: dict[str, Moments] = {}

@@ -79,7 +79,7 @@ def _fits(values: Tensor, layer: Layer) -> bool:
 
 
 def _replica(module: Any, replicas: dict[int, Any]) -> Any:
-    """A module with the same weights and attributes of its own, since `forward` may keep a tensor in `self`."""
+    """A copy that shares the weights but has its own attributes, since `forward` may keep a tensor in `self`."""
     if module is None or isinstance(module, torch.jit.ScriptModule):
         return module
     if id(module) not in replicas:

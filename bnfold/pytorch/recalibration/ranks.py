@@ -31,7 +31,7 @@ class Group:
         return values
 
     def device(self, name: str) -> torch.device:
-        """The named device. Where that is a kind of accelerator, each process on a machine takes its own."""
+        """The named device. For an accelerator without an index, each process on a machine takes its own."""
         device = torch.device(name)
         if self.size > 1 and device.type != "cpu" and device.index is None:
             count = torch.get_device_module(device).device_count() or 1  # a process may see only one

@@ -56,7 +56,7 @@ def pool(totals: dict[str, Moments], parts: Iterable[tuple[str, Moments]]) -> di
 
 
 class Layer:
-    """A BatchNorm that has no statistics gets some."""
+    """A BatchNorm's running statistics. A layer that tracks none is given some."""
 
     def __init__(self, name: str, module: _BatchNorm, device: torch.device) -> None:
         self.name, self.epsilon = name, module.eps
@@ -65,7 +65,7 @@ class Layer:
         self._original = self._statistics()
 
     def has(self, moments: Moments, tolerance: float) -> bool:
-        """To within a fraction of the variance, and for the mean of the standard deviation."""
+        """Whether the layer holds these moments. `tolerance` is relative to the variance, or for a mean to its root."""
         own, variance = self._statistics(), moments.variance + self.epsilon
         mean_fits = (own.mean - moments.mean).abs() <= tolerance * variance.sqrt() + _ROUNDING * moments.mean.abs()
         variance_fits = (own.variance - moments.variance).abs() <= tolerance * variance

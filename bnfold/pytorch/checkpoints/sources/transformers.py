@@ -122,7 +122,7 @@ def _offline_and_silent() -> Iterator[None]:
 
 
 def _example(config: Any) -> tuple[torch.Tensor | None, tuple[str, ...]]:
-    """A blank image of the size that the preprocessor makes of a square one, and a note if that varies."""
+    """A blank image as large as the preprocessor would make a square one, and a note if other images differ."""
     folder = Path(config.name_or_path)
     alone, with_others = (read_settings(folder / name) if config.name_or_path else {} for name in _PREPROCESSORS)
     settings = alone or with_others.get("image_processor") or {}
