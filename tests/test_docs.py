@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import shutil
 import socket
 import subprocess
@@ -28,6 +29,9 @@ EXAMPLES = {
     )
     if not re.match("make |pip ", block[1])  # these set up the environment that the tests run in
 }
+# These run in processes of their own: the quick start, exactly as typed, and Python that needs no torch, some of which
+# registers rules and passes. The rest share this process, since a new one takes up to ten seconds to import torch.
+ON_THEIR_OWN = ("README.md:1", "architecture.md", "python.md")
 
 NET = """
 from torch import nn
@@ -66,17 +70,45 @@ def project(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("language", "code"), EXAMPLES.values(), ids=EXAMPLES)
-def test_example(project, tmp_path, language, code):
-    folder = shutil.copytree(project, tmp_path / "project")
+def run_program(*command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "PET_MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-    code = re.sub(r"--min-speedup \S+", "--min-speedup 0.01", code)  # a toy model gains nothing, and no test is timed
-    command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
+
+
+def run_line(cli, line):
+    """A call of bnfold runs in this process, and anything else in a shell."""
+    call, _, target = line.partition(" > ")
+    program, *arguments = shlex.split(call, comments=True)
+    if program != "bnfold":
+        run_program("bash", "-ec", line)
+        return
+    result = cli(*arguments)
+    assert result.exit_code == 0, result.stderr
+    if target:
+        Path(target).write_text(result.stdout)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(project, cli, tmp_path, monkeypatch, name):
+    shutil.copytree(project, tmp_path, copy_function=os.link, dirs_exist_ok=True)  # bnfold edits no file in place
+    language, code = EXAMPLES[name]
+    code = re.sub(r"--min-speedup \S+", "--min-speedup 0.01", code)  # a toy model gains nothing, and no test is timed
+    if name.startswith(ON_THEIR_OWN):
+        run_program(*(["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]), code)
+    elif language == "sh":
+        for line in code.replace("\\\n", "").splitlines():
+            run_line(cli, line)
+    else:
+        monkeypatch.syspath_prepend(tmp_path)
+        try:
+            exec(code, {})
+        finally:
+            for module in ("net", "data"):  # other tests have modules of these names
+                sys.modules.pop(module, None)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -16,7 +16,8 @@ def script(monkeypatch):
     return importlib.import_module
 
 
-def test_trained_models_export_with_no_flags_and_keep_their_accuracy(tmp_path, script):
+def test_trained_models_export_with_no_flags_and_keep_their_accuracy(tmp_path, script, monkeypatch):
+    monkeypatch.setattr("bnfold.commands.timing.race._BLOCK_SECONDS", 0.01)
     script("train").main(tmp_path)
     _, held_out = script("digits").load()
     for name in ("simple", "branched", "slim"):
