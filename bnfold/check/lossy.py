@@ -85,7 +85,7 @@ class Judge:
 
 
 def judged_tensors(model: ir.Model, analysis: Analysis) -> list[str]:
-    """The outputs. For labels, or boxes after NMS, it is the floats before the first discontinuous operator."""
+    """The outputs, but for labels or boxes after NMS, the floats before the first discontinuous operator."""
     properties, discontinuous = properties_of(model, analysis), set[ir.Value]()
 
     def is_float(value: ir.Value) -> bool:

@@ -63,7 +63,7 @@ class Channels:
                     self.links[node] = self._trace(node)
             for value in node.outputs:
                 self._assign(value, self._inherited_axis(node, value))
-        self.norms = set(filter(self._is_layer_norm, graph))  # those that can absorb one on their result
+        self.norms = set(filter(self._is_layer_norm, graph))  # their weight can absorb a scale on their result
 
     def __contains__(self, value: ir.Value) -> bool:
         return value in self._axes
@@ -102,7 +102,7 @@ class Channels:
         return None
 
     def _is_layer_norm(self, node: ir.Node) -> bool:
-        """Whether it is one with a constant weight, and perhaps a bias, for each channel of its result."""
+        """Whether it is a LayerNormalization with a constant weight, and perhaps a bias, for each channel."""
         if op(node) != "LayerNormalization" or self._axes.get(node.outputs[0]) != -1 or has_other_results(node):
             return False
         parameters = [self._view.analysis.constant(value) for value in node.inputs[1:] if value]

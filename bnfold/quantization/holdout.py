@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import chain
 
-from bnfold.algebra.affine import Array
 from bnfold.check.runtime import Feeds
 from bnfold.errors import BadInput
 from bnfold.quantization.samples import Samples
@@ -19,7 +18,7 @@ _REMEMBERED = 100_000  # the most samples whose digests are kept, to find duplic
 
 
 class Split:
-    """`held_out` is spread evenly over the data. It and `examples` are complete once `calibration` has been read."""
+    """Reading `calibration` to its end fills `examples`, and `held_out` with samples from all over the data."""
 
     def __init__(self, samples: Samples) -> None:
         self._samples, self._rest = samples, iter(samples)
@@ -40,7 +39,7 @@ class Split:
             if self._is_repeated(feeds):  # a copy of a sample that calibrates would flatter the result
                 continue
             distinct += 1
-            if distinct % stride == 2:
+            if distinct % stride == 2:  # from the second on, so that even a few feeds leave one to judge
                 self.held_out.append(feeds)
                 ready = []
                 if len(self.held_out) > most:  # thin them out, so that memory does not grow with the data
@@ -56,7 +55,8 @@ class Split:
             raise self._too_few(distinct)
 
     def _is_repeated(self, feeds: Feeds) -> bool:
-        digest = blake2b(b"".join(_canonical_bytes(array) for array in feeds.values()), digest_size=12).digest()
+        content = b"".join((array + 0).tobytes() for array in feeds.values())  # adding zero turns -0.0 into 0.0
+        digest = blake2b(content, digest_size=12).digest()
         is_repeated = digest in self._digests
         if len(self._digests) < _REMEMBERED:
             self._digests.add(digest)
@@ -69,8 +69,3 @@ class Split:
         return BadInput(
             f"too few samples: {self._samples.name} has {found}. It takes {needed}, and 100 or more are best"
         )
-
-
-def _canonical_bytes(array: Array) -> bytes:
-    """Adding zero turns -0.0 into 0.0."""
-    return bytes((array + 0).tobytes())

@@ -142,9 +142,9 @@ class _Writer:
         gain, plain = self._scheme.gain(value), _times(scaled, self._undoing(value))
         # Several readers may be a SiLU or a GELU that is spelled out, which onnxruntime should go on fusing.
         if sum(node not in self._in_int8 for node in readers(value)) > 1:
-            if not gain.is_identity:  # it does not recognize a GELU behind a Mul
+            if not gain.is_identity:  # onnxruntime does not recognize a GELU behind a Mul
                 plain = New("Div", [scaled, gain.scale])
-            elif value in self._integers:  # it would give each reader a DequantizeLinear of its own
+            elif value in self._integers:  # onnxruntime would give each reader a DequantizeLinear of its own
                 plain = _fence(scaled)
         self._edit.replacements[self._copy.values[value]] = plain
 

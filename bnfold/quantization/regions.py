@@ -49,7 +49,7 @@ class Regions:
     def _carriers(self) -> set[ir.Node]:
         """The float nodes that can stay as they are on scaled tensors, such as a Relu between two layers.
 
-        Connected ones count only if none of them is at a border, since the scale has to be undone there anyway.
+        A run of such nodes counts only if it touches no border, where the scale would have to be undone anyway.
         """
         links = {
             node: links
@@ -84,8 +84,8 @@ class Regions:
     def _grids(self, moves: Sequence[Operation], statistics: Mapping[ir.Value, Statistics]) -> dict[ir.Value, int]:
         """A number for each tensor, which is the same for those that share a scale and a zero point.
 
-        They do where integers are only moved. But a Relu's result needs a zero point of 0, so it shares with no
-        tensor that has negative values.
+        An operation that only moves integers shares them between its inputs and outputs. But a Relu's result needs a
+        zero point of 0, so it shares with no tensor that has negative values.
         """
         signed = {value for value, each in statistics.items() if each.is_signed}
         pairs: list[tuple[ir.Value, ir.Value]] = []

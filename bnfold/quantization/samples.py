@@ -153,7 +153,7 @@ class Samples:
         return array.ndim if dims is None else len(dims)
 
     def _converted(self, name: str, array: Array, index: int) -> Array:
-        """In the input's type. Data is copied, as a loader may fill the same buffer again."""
+        """The array in the input's type. It is always copied, as a loader may fill the same buffer again."""
         spec = self._inputs[name]
         if array.dtype.kind not in "biuf":
             raise BadInput(f"{self.name} has {array.dtype} for '{name}', and not numbers")
@@ -178,10 +178,12 @@ class Samples:
     def _joined(self, samples: list[Feeds]) -> Feeds:
         if len({tuple(array.shape for array in sample.values()) for sample in samples}) > 1:
             raise BadInput(f"the samples of {self.name} differ in shape, so they make no batch of {self.batch_size}")
-        feeds = {name: np.concatenate([each[name] for each in samples]) for name in samples[0] if samples[1:]}
-        for name, array in (feeds or samples[0]).items():
+        feeds = samples[0]
+        if len(samples) > 1:
+            feeds = {name: np.concatenate([each[name] for each in samples]) for name in feeds}
+        for name, array in feeds.items():
             self._check_shape(name, array.shape)
-        return feeds or samples[0]
+        return feeds
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         try:

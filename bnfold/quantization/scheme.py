@@ -90,8 +90,8 @@ class Designer:
                 for value in tensors
             }
             problem = _Problem(activations, [each for value in tensors for each in layers[value]])
-            # Steps for each channel cost a pass over each of these tensors. One that has several float readers gets
-            # such a pass in any case, as a fence.
+            # Per-channel steps cost an extra Mul on each border. That is free on an int8 result with several readers,
+            # which gets a node of its own in any case, to keep onnxruntime from fusing across it.
             borders = [x for x in region if x in regions.borders and not (x in makers and len(readers(x)) > 1)]
             borders += (x for x in tensors if x in before_silu)
             size = sum(costs.elements(self._statistics.get(value, self._statistics[tensors[0]])) for value in borders)

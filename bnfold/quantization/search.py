@@ -32,7 +32,7 @@ _SPARE_DECIBELS = 3.0
 _SURPRISE = 1.5  # decibels by which a result may fall short of its estimate
 _PRICE_FACTOR = 1.5
 _MOST_PRICES = 100
-_BONUSES = 0.01 * 2.0 ** np.arange(40)  # nanoseconds that a weight in int8 may be worth
+_BONUSES = [0.01 * 2**power for power in range(40)]  # nanoseconds that a weight in int8 may be worth
 _WANTED_SHARE = 0.75  # of the weights, in a model that int8 can only make smaller
 
 
@@ -82,7 +82,7 @@ class Search:
         """No layer is worth it for speed. So reward each weight in int8 just enough to bring most of them there."""
         wanted = _WANTED_SHARE * _weights_in(self._subject.operations)
         for bonus in _BONUSES:
-            self._bonus = float(bonus)
+            self._bonus = bonus
             if _weights_in(self._select(_USUAL_PRICE * self._time)) >= wanted:
                 return
 
@@ -118,7 +118,7 @@ class Search:
         return best
 
     def _schemes(self) -> Iterator[Scheme]:
-        """From the usual price upward, for as long as some layer is left in int8. There is always at least one."""
+        """At least one scheme: those from the usual price upward, for as long as some layer is left in int8."""
         price = _USUAL_PRICE * self._time
         if not _layers_among(self._select(price)):
             yield self._designer.design(self._select(0), price)

@@ -22,7 +22,7 @@ def select(
     price: float,
     bonus: float = 0,
 ) -> list[Operation]:
-    """The choice with the least `time + price * noise`. Each weight of a layer in int8 takes `bonus` off it."""
+    """The choice with the least `time + price * noise - bonus * weights`, counting the weights that are in int8."""
     choice = Choice()
     choice.if_any([_FLOAT], _NEVER)
     needing: dict[ir.Value, list[Operation]] = defaultdict(list)

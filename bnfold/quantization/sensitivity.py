@@ -52,7 +52,7 @@ class Sensitivities(dict[ir.Value, Array]):
         return self[result] * (self._statistics[result].nonzero if operation.ceiling else 1)
 
     def _is_measured(self, value: ir.Value) -> bool:
-        """Results of filters and moves are not, to save runs: theirs follows from their int8 readers' weights."""
+        """To save runs, the result of a filter or a move is skipped if its readers' weights tell its sensitivity."""
         maker = self._makers.get(value)
         is_border = value.is_graph_output() or not all(map(self._operations.get, readers(value)))
         return is_border or maker is None or maker.kind not in (Kind.FILTER, Kind.MOVE)

@@ -22,7 +22,7 @@ def verification(report: VerifyReport) -> Iterator[Line]:
 
 
 def fidelity(outputs: tuple[Fidelity, ...]) -> Iterator[Line]:
-    """Of many outputs, the worst."""
+    """A line for each output, or if there are many, for the worst ones."""
     worst = sorted(outputs, key=lambda each: each.snr_db)[:_MOST_OUTPUTS]
     for index, each in enumerate(output for output in outputs if output in worst):
         agreement = "" if each.top1_agreement is None else f", top-1 agrees on {each.top1_agreement:.0%}"

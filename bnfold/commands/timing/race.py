@@ -67,7 +67,10 @@ def _reaches(timing: Timing, min_speedup: float) -> bool | None:
 
 
 def _gate_interval(timing: Timing) -> tuple[float, float]:
-    """A gate looks after every block, so a 95% interval would fail equal models in up to one run of twenty."""
+    """The interval with a wider upper half.
+
+    The gate is tested after every block, so the plain 95% interval would fail equal models in up to one run of twenty.
+    """
     low, high = timing.interval
     return low, timing.speedup * (high / timing.speedup) ** _CAUTION
 

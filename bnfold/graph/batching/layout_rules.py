@@ -11,7 +11,7 @@ from bnfold.graph.batching.rules import named_axes, rule, together
 from bnfold.graph.batching.tracker import MIXES, Layout, Tracker, Unbatchable
 from bnfold.graph.nodes import attribute, op, operand, required
 from bnfold.graph.operators import Tag, tagged
-from bnfold.graph.ops.settings import crops, cuts, resampled_axes
+from bnfold.graph.ops.settings import crops, cuts, order_of, resampled_axes
 
 _COMPUTED = "has settings that are computed at run time"
 _BATCH_DIMS_OPSET = 12  # from which GatherND has them
@@ -89,7 +89,7 @@ def squeeze(t: Tracker, node: ir.Node) -> Layout:
 @rule("Transpose")
 def transpose(t: Tracker, node: ir.Node) -> Layout:
     old = t.data(node)
-    return old.on(list(attribute(node, "perm") or range(t.rank(node))[::-1]).index(old.axis))
+    return old.on(order_of(node, t.rank(node)).index(old.axis))
 
 
 @rule("Concat")

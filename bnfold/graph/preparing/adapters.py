@@ -105,7 +105,7 @@ class Adapters:
             if others:
                 return
         self._finish_later(node, {"axis": axis}, {})
-        node.op_type = "Identity"
+        node.op_type = "Identity"  # a disguise, so that the converter leaves the node alone
         node.attributes.clear()
 
     def _spread_over_channels(self, node: ir.Node) -> None:

@@ -33,7 +33,6 @@ def sizes_of(value: ir.Value) -> Sizes | None:
 def set_input_shapes(model: ir.Model, request: Request) -> list[str]:
     """Make input dimensions static, dynamic or another size, with no constant changed. Returns notes for the user."""
     given = Analysis(model)
-    # A dimension that was dynamic has no old size to compare with.
     old = {value: _as_before(value, sizes) for value, sizes in request.items()}
     is_resized = old != request
     before = _analysis_at(model, old)
@@ -83,6 +82,7 @@ def declare(model: ir.Model, request: Request, forget: bool) -> None:
 
 
 def _as_before(value: ir.Value, sizes: Sizes) -> Sizes:
+    """An input's old sizes, to compare with. A dimension that was dynamic had none, so it gets its new one."""
     old = declared(value).shape or sizes
     return tuple(a if isinstance(a, int) else b for a, b in zip(old, sizes, strict=True))
 
