@@ -19,7 +19,7 @@ from checkpoints import (
 from torch import nn
 
 import bnfold
-from bnfold import BadInput, CheckFailed, InternalError
+from bnfold import BadInput, CheckFailed, InternalError, limits
 
 
 def test_argument_is_left_unchanged_and_exported_in_eval_mode():
@@ -44,6 +44,15 @@ def test_fold_is_checked_against_pytorch():
     assert (report.batchnorms, count_batchnorms(report.model)) == (2, 0)
     assert report.verification.equivalent
     assert_computes(report.model, net)
+
+
+def test_fold_of_a_model_too_large_for_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PROTOBUF_BYTES", 8000)
+    net = trained(nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)))
+    report = bnfold.export(net, tmp_path / "model.onnx", input_shapes=["1,64"], fold=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert report.fold.after.batchnorms == 0
+    assert_computes(report.output, net, (64,))
 
 
 @pytest.mark.parametrize("fold", [False, True])
