@@ -22,18 +22,34 @@ def stream():
 def shard():
     return torch.load("images.pt").tensor_split([9])[torch.distributed.get_rank()].split(7)
 """
+# Starting the processes takes most of the time, so they export twice: in the caller's group, and in one that the
+# command line forms.
+SCRIPT = """
+import os, pathlib, runpy
+from torch import distributed
+import bnfold
+
+store = distributed.FileStore("store", 2)
+distributed.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
+report = bnfold.export("model.pt", "stream.onnx", recalibrate="data.py:stream")
+if report.output:
+    pathlib.Path("stream.json").write_text(report.to_json())
+distributed.destroy_process_group()
+
+runpy.run_module("bnfold", run_name="__main__")
+"""
 
 
-@pytest.mark.parametrize("function", ["stream", "shard"])
-def test_ranks_share_the_data_and_pool_their_moments(tmp_path, function):
+def test_ranks_share_a_stream_or_keep_their_shards_and_pool_their_moments(tmp_path):
     net = sequential().append(torch.nn.BatchNorm1d(5))
     images = torch.randn(40, 3, 8, 8) + torch.linspace(-2, 6, 40).view(-1, 1, 1, 1)
     saved(net, tmp_path)
     saved(images, tmp_path, "images.pt")
     (tmp_path / "data.py").write_text(DATA)
+    (tmp_path / "script.py").write_text(SCRIPT)
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    export = f"-m bnfold export model.pt --json --recalibrate data.py:{function}"
+    export = "script.py export model.pt -o shard.onnx --json --recalibrate data.py:shard"
     result = subprocess.run(
         [sys.executable, *f"{torchrun} {rendezvous} {export}".split()],
         cwd=tmp_path,
@@ -43,9 +59,11 @@ def test_ranks_share_the_data_and_pool_their_moments(tmp_path, function):
         timeout=240,
     )
     assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)["recalibration"]
-    assert (report["processes"], report["samples"], report["passes"]) == (2, 40, 1)
-    assert_computes(tmp_path / "model.onnx", bnfold.recalibrate(net, images).model)
+    expected = bnfold.recalibrate(net, images).model
+    for name, text in {"stream": (tmp_path / "stream.json").read_text(), "shard": result.stdout}.items():
+        report = json.loads(text)["recalibration"]
+        assert (report["processes"], report["samples"], report["passes"]) == (2, 40, 1), name
+        assert_computes(tmp_path / f"{name}.onnx", expected)
 
 
 @pytest.mark.parametrize(("local_rank", "visible", "index"), [("1", 4, 1), (None, 4, 2), ("1", 1, 0)])
