@@ -1,6 +1,7 @@
 """`bnfold export` on the command line."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +30,12 @@ def files():
     return sorted(path.name for path in Path().iterdir())
 
 
-def test_bare_command_in_a_fresh_process_prints_only_its_report():
+def test_bare_command_in_a_fresh_process_prints_only_its_report(tmp_path_factory, monkeypatch):
+    """Nor does it import a library that the checkpoint does not need."""
+    traps = tmp_path_factory.mktemp("traps")
+    for library in ("timm", "transformers", "ultralytics"):
+        (traps / f"{library}.py").write_text(f"raise SystemExit('{library} is imported')")
+    monkeypatch.setenv("PYTHONPATH", str(traps), prepend=os.pathsep)
     saved(net := sequential(), ".")
     result = subprocess.run([sys.executable, "-m", "bnfold", "export", "model.pt"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
