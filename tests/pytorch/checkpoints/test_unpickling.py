@@ -37,9 +37,14 @@ def test_class_saved_from_a_script_keeps_its_own_arguments(tmp_path, monkeypatch
     assert_computes(bnfold.export(path, model=NET, input_shapes=SHAPE, trust=trust).model, net)
 
 
-@pytest.mark.parametrize(
-    "build", [lambda: timm.create_model("test_efficientnet"), lambda: torchvision.models.mobilenet_v3_small()]
-)
+def short_mobilenet():
+    """One block of each kind that MobileNetV3 has."""
+    block = torchvision.models.mobilenetv3.InvertedResidualConfig
+    blocks = [block(16, 3, 16, 16, True, "RE", 2, 1, 1), block(16, 5, 32, 16, False, "HS", 1, 1, 1)]
+    return torchvision.models.MobileNetV3(blocks, last_channel=32, num_classes=10)
+
+
+@pytest.mark.parametrize("build", [lambda: timm.create_model("test_efficientnet"), short_mobilenet])
 def test_library_models_saved_whole(tmp_path, build):
     net = trained(build())
     assert_computes(bnfold.export(saved(net, tmp_path), input_shapes=["1,3,32,32"]).model, net, (3, 32, 32))

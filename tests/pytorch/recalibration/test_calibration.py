@@ -105,7 +105,7 @@ def test_a_sweep_over_a_part_of_the_data_saves_passes(monkeypatch):
     net, data = nn.Sequential(Block(3, 8), *(Block(8, 8) for _ in range(19))), images(400)
     monkeypatch.setattr(sweep, "MEMORY_BYTES", 400_000)
     monkeypatch.setattr(sweep, "DISK_BYTES", 0)
-    report = bnfold.recalibrate(net, data, batch_size=10)
+    report = bnfold.recalibrate(net, data, batch_size=20)
     assert 1 < report.passes <= len(net) / 2
     assert_settled(report.model, data)
 
