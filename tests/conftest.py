@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -6,6 +7,12 @@ from graphs import build, conv_bn, save
 from programs import EXTERNAL
 
 from bnfold.cli import main
+
+
+def pytest_collection_finish():
+    """Each garbage collection would otherwise scan all of torch, which takes longer than most tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
