@@ -4,7 +4,7 @@ Nothing here assumes a size for the inputs: where the graph sets no bound, a cha
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -87,17 +87,15 @@ def has_faint_channels(layer: Linear) -> bool:
     return _has_faint_channels.setdefault(layer, is_faint(peaks(1, 2)) or is_faint(peaks(2, 1)))
 
 
-def _magnitudes(layer: Linear) -> Array:
-    """The absolute weights as [group, out, in], summed over the kernel and without the layer's scales."""
-    weights, taps = layer.weights.read(), math.prod(layer.window.kernel)
-    sums = np.abs(weights, dtype=np.promote_types(weights.dtype, np.float32), order="C").reshape(-1, taps)
-    sums = sums @ np.ones(taps, sums.dtype) if taps > 1 else sums  # many times as fast as a sum along short rows
-    return np.asarray(sums.reshape(weights.shape[:3]))
+def _magnitudes(weights: Array) -> Array:
+    """The absolute weights as [group, out, in], summed over the kernel."""
+    sums = np.abs(weights, dtype=np.promote_types(weights.dtype, np.float32), order="C")
+    return np.asarray(np.einsum("goik->goi", sums.reshape(*weights.shape[:3], -1)))
 
 
 def _gains(layer: Linear) -> Array:
     """The most that each output of a layer with one group can change with each input."""
-    return np.asarray(_magnitudes(layer)[0] * np.outer(np.abs(layer.out_scale), np.abs(layer.in_scale)))
+    return np.asarray(_magnitudes(layer.weights.read())[0] * np.outer(np.abs(layer.out_scale), np.abs(layer.in_scale)))
 
 
 def _filter_peaks(layer: Linear) -> Array:
@@ -144,14 +142,32 @@ class Needs(NamedTuple):
 
 def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
     """A term is negligible if all such terms together stay below the rounding error that the sum always has."""
-    weights, by_group = _magnitudes(layer), (layer.groups, -1)
+    weights, by_group = layer.weights.read(), (layer.groups, -1)
     in_scale, out_scale = np.abs(layer.in_scale), np.abs(layer.out_scale)
-    least, nearest_to_zero = np.abs(layer.bias), np.abs(np.clip(0, given.low, given.high)) * in_scale
-    if nearest_to_zero.any() and not layer.window.is_padded:  # at a padded border, any term but the bias may be missing
-        least = least + out_scale * np.einsum("goi,gi->go", weights, nearest_to_zero.reshape(by_group)).ravel()
-    allowed = np.maximum(least * precision.eps / 2 / weights.shape[2], precision.floor)
-    sensitivity = in_scale * np.einsum("goi,go->gi", weights, (out_scale / allowed).reshape(by_group)).ravel()
-    return Needs(sensitivity * given.radius > 1, sensitivity * np.abs(given.center) > 1)
+    # At a padded border, any term but the bias may be missing.
+    nearest_to_zero = np.abs(np.clip(0, given.low, given.high)) * in_scale * (not layer.window.is_padded)
+    sizes = (in_scale * np.stack([given.radius, np.abs(given.center)])).reshape(2, *by_group)
+
+    def importance(certain_terms: Array | float) -> Array:
+        """For each [group, out], its scale over the error that one term may add to it."""
+        least = np.abs(layer.bias) + out_scale * certain_terms
+        allowed = np.maximum(least * precision.eps / 2 / weights.shape[2], precision.floor)
+        return np.asarray(out_scale / allowed).reshape(by_group)
+
+    # Most channels are plainly needed: a few strong filters show it, even if the sums are taken to be their largest.
+    at_least = importance(layer.weights.peaks * nearest_to_zero.sum() * math.prod(layer.window.kernel))
+    strong = (
+        np.arange(layer.groups)[:, None],
+        np.argsort(at_least * layer.weights.peaks.reshape(by_group))[:, -_SAMPLE:],
+    )
+    needed = sizes * np.einsum("goi,go->gi", _magnitudes(weights[strong]), at_least[strong]) > 1
+    if (in_doubt := np.flatnonzero((~needed & (sizes != 0)).any(axis=(0, 1)))).size:
+        certain = 0.0
+        if nearest_to_zero.any():
+            certain = np.einsum("goi,gi->go", _magnitudes(weights), nearest_to_zero.reshape(by_group)).ravel()
+        sensitivity = np.einsum("goi,go->gi", _magnitudes(weights[:, :, in_doubt]), importance(certain))
+        needed[..., in_doubt] = sizes[..., in_doubt] * sensitivity > 1
+    return Needs(*needed.reshape(2, -1))
 
 
 def without_constants(layer: Linear, removed: Array, carriers: Array) -> Linear:
@@ -188,7 +204,7 @@ def narrowed(layer: Linear, outputs: Array, inputs: Array) -> Linear:
     def read() -> Array:
         weights = layer.weights.read()
         if layer.groups == 1:  # several times as fast
-            weights = weights if outputs.all() else weights.take(rows[0], 1)
+            weights = weights if outputs.all() else weights[0, rows[0]][None]
             return weights if inputs.all() else weights.take(columns[0], 2)
         return np.asarray(weights[groups[:, None, None], rows[:, :, None], columns[:, None, :]])
 
@@ -204,15 +220,3 @@ def spreading(layer: Linear, outputs: Array) -> Linear:
     weights = np.zeros((1, outputs.size, int(outputs.sum()), *[1] * len(layer.window.axes)), np.float32)
     weights[0, outputs, np.arange(weights.shape[2])] = 1
     return Linear(Weights.of(weights), Window((Taps(),) * len(layer.window.axes)), np.where(outputs, 0, layer.bias))
-
-
-def classes(count: int, ties: Iterable[tuple[Array, Array]]) -> Array:
-    """Connected components: for each of `count` channels, the lowest index that `ties` link it to."""
-    lowest = np.arange(count)
-    first, second = np.concatenate([np.zeros((2, 0), int), *map(np.stack, ties)], axis=1)
-    while (first != second).any():
-        np.minimum.at(lowest, np.maximum(first, second), np.minimum(first, second))
-        while (lowest != (further := lowest[lowest])).any():
-            lowest = further
-        first, second = lowest[first], lowest[second]
-    return lowest

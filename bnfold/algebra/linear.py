@@ -14,6 +14,7 @@ from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.window import Window
 
 _ZERO, _ONE = np.broadcast_to(0.0, 1), np.broadcast_to(1.0, 1)  # read-only
+_BLOCK = 2**17  # weights that are worked on at a time, so that the temporary arrays stay in the CPU's cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +28,25 @@ class Weights:
     def of(cls, array: Array) -> Weights:
         return cls(lambda: array, array.shape)
 
+    def for_each_filter(self, reduce: Callable[[Array], Array]) -> Array:
+        """One number for each output channel. `reduce` takes [group, some outputs, in, taps] to its first two axes."""
+        array = self.read().reshape(*self.shape[:3], -1)
+        step = self.shape[1] if array.strides[1] < array.strides[2] else -(-_BLOCK * self.shape[1] // array.size)
+        return np.concatenate([reduce(array[:, o : o + step]) for o in range(0, self.shape[1], step)], 1).ravel()
+
     @cached_property
     def peaks(self) -> Array:
         """The largest magnitude for each output channel."""
-        array = self.read()
-        if array.strides[1] < array.strides[2]:  # stored with the input axis outermost; short runs are slow to reduce
-            array = np.stack([array.max(2), array.min(2)], 2)
-        flat, starts = array.ravel(), np.arange(0, array.size, math.prod(array.shape[2:]))
-        return np.maximum(np.maximum.reduceat(flat, starts), -np.minimum.reduceat(flat, starts), dtype=np.float64)
+        return self.for_each_filter(_peaks).astype(np.float64)
+
+
+def _peaks(filters: Array) -> Array:
+    if filters.strides[1] < filters.strides[2]:  # stored with the input axis outermost; short runs are slow to reduce
+        filters = np.stack([filters.max(2), filters.min(2)], 2)
+    # The bits of magnitudes sort as their values do, with NaN last, and integers are compared faster.
+    bits = np.abs(filters).ravel().view(f"i{filters.itemsize}")
+    peaks = np.maximum.reduceat(bits, np.arange(0, bits.size, math.prod(filters.shape[2:])))
+    return peaks.view(filters.dtype).reshape(filters.shape[:2])
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +103,17 @@ class Linear:
         in_scale, in_shift = self.in_scale * scale, self.in_scale * shift + self.in_shift
         return Linear(self.weights, self.window, self.bias + self.response(shift), in_scale, self.out_scale, in_shift)
 
-    def cancelled(self) -> Array:
-        """For each output, the size of the terms that arise from `in_shift` and cancel against the bias."""
-        weights = np.square(self.weights.read(), dtype=np.float32).reshape(*self.weights.shape[:2], -1)
-        shifts = np.square(np.broadcast_to(self.in_shift, self.inputs), dtype=np.float32)
-        sums = weights @ shifts.repeat(math.prod(self.window.kernel)).reshape(self.groups, -1, 1)
-        return np.asarray(abs(self.out_scale) * np.sqrt(sums.ravel()))
+    def cancelled(self, harmless: float) -> float:
+        """The largest size of the terms that arise from `in_shift` and cancel against the bias of an output.
+
+        An upper bound is returned if that is no more than `harmless`, as it takes no pass over the weights.
+        """
+        shifts, scale = np.full(self.inputs, self.in_shift**2).reshape(self.groups, -1), abs(self.out_scale)
+        bound = (scale * self.weights.peaks).max() * math.sqrt(shifts.sum(1).max() * math.prod(self.window.kernel))
+        if bound <= harmless:
+            return float(bound)
+        sums = self.weights.for_each_filter(lambda each: _weighted_sums(np.square(each, dtype=np.float32), shifts))
+        return float((scale * np.sqrt(sums)).max())
 
     def response(self, level: Array) -> Array | float:
         """The output, without the bias, for an input that is constant in each channel."""
@@ -107,5 +124,11 @@ class Linear:
         if self.window.is_padded:
             raise Blocked("pads its input with zeros, so a shift would be wrong at the border")
         level = np.full(self.inputs, level * self.in_scale).reshape(self.groups, -1)
-        weights = self.weights.read().reshape(*self.weights.shape[:3], -1)
-        return np.asarray(self.out_scale * np.einsum("goik,gi->go", weights, level).ravel())
+        return np.asarray(self.out_scale * self.weights.for_each_filter(lambda each: _weighted_sums(each, level)))
+
+
+def _weighted_sums(filters: Array, factors: Array) -> Array:
+    """With a factor for each [group, in]. A matrix product would wake BLAS's threads, which then keep a core busy."""
+    return np.asarray(
+        np.einsum("goi,gi->go", filters.reshape(*filters.shape[:2], -1), factors.repeat(filters.shape[3], 1))
+    )

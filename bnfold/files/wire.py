@@ -1,8 +1,7 @@
 """Just enough of protobuf's wire format to read and write large weights without the copies that protobuf makes."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -39,39 +38,37 @@ class Parsed(NamedTuple):
 
 def parse(data: bytes | memoryview) -> Parsed:
     """Take the large weights out, and let protobuf parse the rest. Raises its DecodeError."""
-    raw: list[memoryview | None] = []  # for each initializer
+    weights: dict[str, Array] = {}
 
     def tensor(content: memoryview) -> bytes:
-        parts = list(_split(content, _RAW_DATA)) if len(content) >= LARGE_BYTES else [content]
-        raw.append(parts[-2] if parts[1:] else None)
-        return b"".join(parts[::2])
+        parts = list(_split(content, _RAW_DATA))
+        stored = onnx.TensorProto.FromString(rest := b"".join(parts[::2]))
+        if len(parts) != 3 or not _is_plain(stored, len(parts[1])):
+            return bytes(content)
+        weights[stored.name] = np.frombuffer(parts[1].toreadonly(), _FLOATS[stored.data_type]).reshape(stored.dims[:])
+        return rest
 
     def graph(content: memoryview) -> bytes:
-        parts = enumerate(_split(content, _INITIALIZER))
-        return b"".join(_field(_INITIALIZER, tensor(part)) if n % 2 else part for n, part in parts)
+        return _with_fields_changed(content, _INITIALIZER, tensor)
 
-    parts = enumerate(_split(memoryview(data), _GRAPH))
-    proto = onnx.ModelProto.FromString(b"".join(_field(_GRAPH, graph(part)) if n % 2 else part for n, part in parts))
-    if len(raw) != len(tensors := proto.graph.initializer):
+    proto = onnx.ModelProto.FromString(_with_fields_changed(memoryview(data), _GRAPH, graph))
+    if sum(each.name in weights for each in proto.graph.initializer) > len(weights):  # a name is used twice
         return Parsed(onnx.ModelProto.FromString(data), {})  # type: ignore[arg-type]
-    names, weights = Counter(each.name for each in tensors), {}
-    for each, view in zip(tensors, raw, strict=True):
-        if view is not None and not each.HasField("raw_data"):
-            if names[each.name] == 1 and _is_plain(each, len(view)):
-                weights[each.name] = np.frombuffer(view.toreadonly(), _FLOATS[each.data_type]).reshape(each.dims[:])
-            else:
-                each.raw_data = bytes(view)
     return Parsed(proto, weights)
 
 
 def header(number: int, size: int) -> bytes:
     """What comes before a length-delimited field's content: its tag, and its length in groups of seven bits."""
-    groups = [size >> shift & 0x7F for shift in range(0, size.bit_length() or 1, 7)]
-    return bytes([number << 3 | _DELIMITED, *(group | 0x80 for group in groups[:-1]), groups[-1]])
+    encoded = [number << 3 | _DELIMITED]
+    while size > 0x7F:
+        encoded.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*encoded, size])
 
 
-def _field(number: int, content: bytes) -> bytes:
-    return header(number, len(content)) + content
+def _with_fields_changed(message: memoryview, number: int, change: Callable[[memoryview], bytes]) -> bytes:
+    parts = enumerate(_split(message, number))
+    return b"".join(header(number, len(new := change(part))) + new if n % 2 else part for n, part in parts)
 
 
 def _is_plain(tensor: onnx.TensorProto, size: int) -> bool:
@@ -83,7 +80,7 @@ def _is_plain(tensor: onnx.TensorProto, size: int) -> bool:
 
 
 def _split(message: memoryview, number: int) -> Iterator[memoryview]:
-    """Split a message at the fields with this number. Odd parts are their contents, even parts the bytes between."""
+    """Split a message at the large fields with this number. Odd parts are their contents, and even parts the rest."""
     start = position = 0
     for _ in range(_MOST_FIELDS):
         tag, content = _varint(message, position)
@@ -91,7 +88,7 @@ def _split(message: memoryview, number: int) -> Iterator[memoryview]:
         end = content + size * (tag & 7 == _DELIMITED)
         if tag & 7 not in (_VARINT, _DELIMITED) or end > len(message):
             break
-        if tag == number << 3 | _DELIMITED:
+        if size >= LARGE_BYTES and tag == number << 3 | _DELIMITED:
             yield from (message[start:position], message[content:end])
             start = end
         position = end
@@ -100,6 +97,8 @@ def _split(message: memoryview, number: int) -> Iterator[memoryview]:
 
 def _varint(message: memoryview, position: int) -> tuple[int, int]:
     """A number and the position after it, which is past the end if there is no number."""
+    if position < len(message) and (byte := message[position]) < 0x80:
+        return byte, position + 1
     number = 0
     for index, byte in enumerate(message[position : position + _LONGEST_VARINT]):
         number |= (byte & 0x7F) << 7 * index

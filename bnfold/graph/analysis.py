@@ -13,7 +13,7 @@ from bnfold.graph.inference.shapes import Invalid, demanded, infer
 from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, results, roots, subgraphs
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.shapes import Info, common, declared, rank_only, with_symbols_of
-from bnfold.graph.storage import stored_tensors
+from bnfold.graph.storage import info_of, stored_tensors
 
 _UNKNOWN = Info()
 
@@ -93,7 +93,7 @@ class Analysis:
     ) -> None:
         """`exact` gives the numbers from before they were rounded, if they are known."""
         self.has_external_data |= type(tensor) is ir.ExternalTensor
-        self._info[value] = Info(tensor.dtype, tuple(tensor.shape.numpy()))
+        self._info[value] = info_of(tensor)
         self._constants.store(value, tensor, exact)
 
     def inherit(self, new: ir.Value, old: ir.Value) -> None:

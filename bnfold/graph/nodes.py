@@ -5,8 +5,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from bnfold.graph.operators import Tag, tagged
+
 BATCHNORM = "BatchNormalization"
 _SHAPE_READS = frozenset({("Shape", 0), ("Size", 0), ("CastLike", 1)})
+_WITHOUT_SUBGRAPHS = tagged(Tag.LAYER, Tag.POOL, Tag.ELEMENTWISE, Tag.COPIES) | {BATCHNORM, "Concat", "Constant"}
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
@@ -16,7 +19,8 @@ def op(node: ir.Node | None) -> str:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
+    found = node.attributes.data.get(name)
+    return default if found is None else found.value
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
@@ -77,6 +81,8 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
+    if node.op_type in _WITHOUT_SUBGRAPHS and not node.domain:  # every walk asks, and attributes are slow to read
+        return found
     for attr in node.attributes.data.values():
         if attr.type in (_GRAPH, _GRAPHS) and attr.value is not None:
             found += [attr.value] if attr.type == _GRAPH else attr.value

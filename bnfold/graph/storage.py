@@ -8,12 +8,23 @@ import onnx_ir as ir
 from bnfold.algebra.affine import Array
 from bnfold.errors import BadInput
 from bnfold.graph.nodes import op, roots, subgraphs
+from bnfold.graph.shapes import Info
+
+_FLOAT = ir.DataType.FLOAT
+
+
+def info_of(tensor: ir.TensorProtocol) -> Info:
+    if type(tensor) is ir.serde.TensorProtoTensor:  # it would build a Shape object for each question
+        return Info(tensor.dtype, tuple(tensor.raw.dims))
+    return Info(tensor.dtype, tensor.shape.numpy())
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> Array:
     if type(tensor) is ir.LazyTensor:  # we compute it, so an error in it is not the file's
         return tensor.numpy()
     try:
+        if type(tensor) is ir.serde.TensorProtoTensor and tensor.dtype == _FLOAT and (data := tensor.raw.raw_data):
+            return np.frombuffer(data, "<f4").reshape(tensor.raw.dims[:])  # the usual case, with less overhead
         is_external = type(tensor) is ir.ExternalTensor  # then a copy is made, so that no file stays open
         return (ir.external_data.convert_tensors_from_external([tensor])[0] if is_external else tensor).numpy()
     except (AssertionError, TypeError, ValueError):

@@ -8,7 +8,7 @@ import torch
 
 from bnfold.algebra.affine import Affine, along, joined
 from bnfold.algebra.blocked import Blocked
-from bnfold.algebra.channels import ValueRange, classes, narrowed, output_range_for, spreading, without_constants
+from bnfold.algebra.channels import ValueRange, narrowed, output_range_for, spreading, without_constants
 from bnfold.algebra.combine import chained, regrouped, total
 from bnfold.algebra.dims import product, ratio, unknown
 from bnfold.algebra.linear import Linear, Weights
@@ -140,11 +140,6 @@ def test_value_ranges_bound_what_a_layer_gives(rng, x):
         output_range_for(layer, ValueRange.around(level, spread)),
     )
     assert (np.abs(y - bounds.center[:, None, None]) <= bounds.radius[:, None, None] + 1e-12).all()
-
-
-def test_ties_are_transitive():
-    ties = [(np.array([5, 1]), np.array([3, 6])), (np.array([6]), np.array([5]))]
-    assert classes(7, ties).tolist() == [0, 1, 2, 1, 4, 1, 1]
 
 
 def test_every_width_ends_as_a_multiple_of_16_or_whole(rng):

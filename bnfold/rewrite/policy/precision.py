@@ -94,4 +94,4 @@ class PrecisionBudget:
         if norm:
             precision.check_cancellation(abs(layer.in_shift).max() / norm.output_size)
         if size or not norm:
-            precision.check_cancellation(layer.cancelled().max() / (size or 1))
+            precision.check_cancellation(layer.cancelled(precision.cancellation * (size or 1)) / (size or 1))

@@ -3,6 +3,7 @@
 Conv 64 to 128 ─> Relu ─> Conv 128 to 64        becomes        Conv 64 to 64 ─> Relu ─> Conv 64 to 64
 """
 
+from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
 from bnfold.algebra.channels import (
-    classes,
     has_faint_channels,
     is_faint,
     narrowed,
@@ -20,10 +20,11 @@ from bnfold.algebra.channels import (
     spreading,
     without_constants,
 )
+from bnfold.algebra.graphs import components
 from bnfold.graph.nodes import BATCHNORM, attribute, op, readers, required
 from bnfold.graph.operators import Tag, has, tagged
 from bnfold.rewrite.edit import Edit, New
-from bnfold.rewrite.passes.base import Pass
+from bnfold.rewrite.passes.base import Context, Pass
 from bnfold.rewrite.passes.channels.region import PINNED, Region
 from bnfold.rewrite.passes.channels.tracing import follow_channels, tensors_around
 from bnfold.rewrite.policy import runtimes
@@ -35,6 +36,10 @@ class RemoveChannels(Pass):
     name = "dead-channels"
     op_types = tagged(Tag.LAYER) | {BATCHNORM, "Mul", "Slice", "Split"}
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._tried: set[Hashable] = set()
+
     @cached_property
     def _seen(self) -> set[tuple[ir.Value, bool]]:
         return set()
@@ -45,9 +50,17 @@ class RemoveChannels(Pass):
                 if (start, whole_groups) not in self._seen:
                     tensors = tensors_around(self.model, start, whole_groups)
                     self._seen.update((value, whole_groups) for value in tensors)
-                    if edit := _narrowing(follow_channels(self.model, tensors, whole_groups)):
+                    if edit := self._narrowing(tensors, whole_groups):
                         return edit
         return None
+
+    def _narrowing(self, tensors: set[ir.Value], whole_groups: bool) -> Edit | None:
+        """A later sweep tries a region again only if it has changed. New weights are new inputs, so they count."""
+        nodes = {node for value in tensors for node in (value.producer(), *value.consumers()) if node is not None}
+        if (state := (whole_groups, frozenset((node, *node.inputs) for node in nodes))) in self._tried:
+            return None
+        self._tried.add(state)
+        return _narrowing(follow_channels(self.model, tensors, nodes, whole_groups))
 
     def _suspects(self, node: ir.Node) -> list[ir.Value]:
         """The tensors around a node that may have dead channels. Most models have none, so this must be quick."""
@@ -103,7 +116,8 @@ def _reading(region: Region, node: ir.Node) -> _Reading:
 
 def _choose(region: Region, readings: dict[ir.Node, _Reading]) -> Array:
     """For each of the region's channels, whether it stays."""
-    leaders = classes(region.count, region.ties)  # tied channels stay or go with their leader
+    ties = np.concatenate([np.zeros((2, 0), int), *map(np.stack, region.ties)], axis=1)
+    leaders = components(region.count, *ties)  # tied channels stay or go with their leader
     needed, preference = np.arange(region.count) == PINNED, np.zeros(region.count)
     inputs = {node: leaders[region.tensors[required(node)].numbers] for node in readings}
     for node, reading in readings.items():

@@ -43,9 +43,9 @@ def _is_crossed(layer: Linear, whole_groups: bool) -> bool:
     return layer.groups > 1 and (whole_groups or layer.groups == layer.inputs)
 
 
-def follow_channels(model: ModelView, tensors: set[ir.Value], whole_groups: bool) -> Region:
+def follow_channels(model: ModelView, tensors: set[ir.Value], nodes: set[ir.Node], whole_groups: bool) -> Region:
+    """`nodes` are the producers and the readers of the tensors."""
     region = Region(model, whole_groups)
-    nodes = {node for value in tensors for node in (value.producer(), *value.consumers()) if node is not None}
     for node in sorted(nodes, key=model.origins.__getitem__):
         followed = [region.tensors[value] for value in node.inputs if value in region.tensors and value]
         try:
