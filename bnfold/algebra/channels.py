@@ -154,13 +154,12 @@ def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
         allowed = np.maximum(least * precision.eps / 2 / weights.shape[2], precision.floor)
         return np.asarray(out_scale / allowed).reshape(by_group)
 
-    # Most channels are plainly needed: a few strong filters show it, even if the sums are taken to be their largest.
-    at_least = importance(layer.weights.peaks * nearest_to_zero.sum() * math.prod(layer.window.kernel))
-    strong = (
-        np.arange(layer.groups)[:, None],
-        np.argsort(at_least * layer.weights.peaks.reshape(by_group))[:, -_SAMPLE:],
-    )
+    # A few strong filters show that most channels are needed, even with an upper bound for the certain terms.
+    peaks = layer.weights.peaks
+    at_least = importance(peaks * nearest_to_zero.sum() * math.prod(layer.window.kernel))
+    strong = np.arange(layer.groups)[:, None], np.argsort(at_least * peaks.reshape(by_group))[:, -_SAMPLE:]
     needed = sizes * np.einsum("goi,go->gi", _magnitudes(weights[strong]), at_least[strong]) > 1
+    # Only the other channels take all filters.
     if (in_doubt := np.flatnonzero((~needed & (sizes != 0)).any(axis=(0, 1)))).size:
         certain = 0.0
         if nearest_to_zero.any():

@@ -135,7 +135,8 @@ class Baseline:
         layers = [node for node in nodes if node.op_type in tagged(Tag.LAYER) or node.op_type == BATCHNORM]
         results = {node.output[0] for node in layers}
         folded_away = {node.input[0] for node in layers if node.op_type == BATCHNORM} & results
-        likely = ({node.input[0] for node in layers} | results) - folded_away | set(self.outputs)
+        inputs = {program.activations.get(node.input[0], node.input[0]) for node in layers}
+        likely = (inputs | results) - folded_away | set(self.outputs)
         names, total = [], 0
         for name in (name for node in nodes for name in node.output if name in likely):
             if self.properties[name].is_array and self.properties[name].is_data:

@@ -45,6 +45,12 @@ class Program:
     def computed(self) -> Collection[str]:
         return self._makers.keys()
 
+    @cached_property
+    def activations(self) -> dict[str, str]:
+        """The results of Relus and the like, each with its input. They take less time to compute again than to keep."""
+        quick = tagged(Tag.RECTIFIER) | {"Clip", "HardSwish"}
+        return {node.output[0]: node.input[0] for node in self._nodes if node.op_type in quick and node.input}
+
     def subgraph(self, outputs: Collection[str], given: Container[str] = ()) -> "Subgraph":
         """The nodes that compute `outputs` from the model's inputs and the tensors `given`."""
         chosen: set[int] = set()

@@ -23,6 +23,7 @@ from bnfold.files.load import ModelLike, reopen
 from bnfold.files.provenance import Provenance, recording
 from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
+from bnfold.garbage import collector_paused
 from bnfold.graph.nodes import all_nodes
 from bnfold.reports import BatchReport, FoldReport
 from bnfold.rewrite.options import Options, takes_options
@@ -60,11 +61,12 @@ def fold(
     def fold_one(model: ModelLike, target: Path | None) -> FoldReport:
         with recording() as provenance, ExitStack() as stack:
             try:
-                original = _Original(provenance, model, options, checking if verify else None)
-                source = original.document.file
-                refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
-                draft = stack.enter_context(drafting(target)) if target else None
-                report, file = rewrite(original.document, options, draft, checking if verify else None)
+                with collector_paused():
+                    original = _Original(provenance, model, options, checking if verify else None)
+                    source = original.document.file
+                    refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
+                    draft = stack.enter_context(drafting(target)) if target else None
+                    report, file = rewrite(original.document, options, draft, checking if verify else None)
             except CouldNotVerify as failure:
                 raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
             report = provenance.stamp(original.discounted(report))

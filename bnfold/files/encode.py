@@ -1,6 +1,9 @@
 """A model as protobuf: in memory, or in pieces that are written one at a time."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnx
@@ -60,7 +63,8 @@ def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path |
     proto.graph.ClearField("initializer")
     graph = [proto.graph.SerializeToString(), *stored]
     proto.ClearField("graph")
-    return [proto.SerializeToString(), *_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph)]
+    pieces = [proto.SerializeToString(), *_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph)]
+    return list(_with_bytes_joined(pieces))
 
 
 def length(pieces: list[Piece]) -> int:
@@ -81,6 +85,15 @@ def _is_own_piece(tensor: ir.TensorProtocol) -> bool:
     if isinstance(tensor, _KEPT_WHOLE) or tensor.doc_string or tensor.metadata_props:
         return False
     return tensor.dtype.is_floating_point() and tensor.nbytes >= wire.LARGE_BYTES
+
+
+def _with_bytes_joined(pieces: list[Piece]) -> Iterator[Piece]:
+    """Each piece is handed to the thread that hashes it, which is slow for thousands of small ones."""
+    for kind, run in groupby(pieces, type):
+        if kind is bytes:
+            yield b"".join(cast(Iterator[bytes], run))
+        else:
+            yield from run
 
 
 def _field(number: int, content: list[Piece]) -> list[Piece]:

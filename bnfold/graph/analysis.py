@@ -100,10 +100,11 @@ class Analysis:
         """A new tensor that equals an old one has the same dynamic dimensions."""
         self._info[new] = self.info(old)
 
-    def implies_the_same(self, node: ir.Node, old: ir.Value, new: ir.Value) -> bool:
-        """Whether all that is known of a node's outputs still holds when it reads `new` in place of `old`."""
-        computes_constant = any(map(self._constants.is_known, node.outputs))
-        return self.info(old) == self.info(new) and self._shape_data(node, new) is None and not computes_constant
+    def implies_the_same(self, node: ir.Node, index: int, new: ir.Value) -> bool:
+        """Whether all that is known of a node's outputs would still hold with another input."""
+        old, computes_constant = operand(node, index), any(map(self._constants.is_known, node.outputs))
+        is_alike = self.info(old) == self.info(new) if old else index == 2 and has(node, Tag.LAYER)  # a new bias
+        return is_alike and self._shape_data(node, new) is None and not computes_constant
 
     def relearn(self, node: ir.Node) -> list[ir.Value]:
         """Work out an edited node's outputs again. Returns those whose type, shape or value has changed."""

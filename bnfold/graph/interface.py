@@ -23,7 +23,7 @@ def overridable(model: ir.Model) -> list[ir.Value]:
     """
     listed = [value for value in model.graph.inputs if value.is_initializer()]
     unlisted = [value.const_value for value in model.graph.initializers.values() if not value.is_graph_input()]
-    if not hides_weights(model) or not unlisted:
+    if not (listed and unlisted and hides_weights(model)):
         return []
     # Shapes, axes and single numbers are settings rather than weights.
     weights = sum(tensor.size > 1 and tensor.dtype.is_floating_point() for tensor in unlisted if tensor is not None)

@@ -16,7 +16,7 @@ _FLOAT = ir.DataType.FLOAT
 def info_of(tensor: ir.TensorProtocol) -> Info:
     if type(tensor) is ir.serde.TensorProtoTensor:  # it would build a Shape object for each question
         return Info(tensor.dtype, tuple(tensor.raw.dims))
-    return Info(tensor.dtype, tensor.shape.numpy())
+    return Info(tensor.dtype, tuple(tensor.shape.numpy()))
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> Array:

@@ -8,11 +8,12 @@ import torch
 
 from bnfold.algebra.affine import Affine, along, joined
 from bnfold.algebra.blocked import Blocked
-from bnfold.algebra.channels import ValueRange, narrowed, output_range_for, spreading, without_constants
+from bnfold.algebra.channels import ValueRange, narrowed, needs_of, output_range_for, spreading, without_constants
 from bnfold.algebra.combine import chained, regrouped, total
 from bnfold.algebra.dims import product, ratio, unknown
 from bnfold.algebra.linear import Linear, Weights
 from bnfold.algebra.norm import Norm
+from bnfold.algebra.precision import PRECISIONS
 from bnfold.algebra.window import Taps, Window
 from bnfold.rewrite.policy.runtimes import Width, rounded_up
 
@@ -140,6 +141,36 @@ def test_value_ranges_bound_what_a_layer_gives(rng, x):
         output_range_for(layer, ValueRange.around(level, spread)),
     )
     assert (np.abs(y - bounds.center[:, None, None]) <= bounds.radius[:, None, None] + 1e-12).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("inputs_first", [False, True])
+def test_reductions_over_large_weights_miss_no_filter(dtype, inputs_first):
+    rng = np.random.default_rng(0)
+    array = rng.normal(size=(2, 171, 171, 3)).astype(dtype)
+    array = array.swapaxes(1, 2) if inputs_first else array
+    level, wide = rng.normal(size=342), array.astype(np.float64)
+    layer = Linear(Weights.of(array), Window((Taps(3),)), np.zeros(342), in_shift=level)
+    terms = wide * level.reshape(2, 1, -1, 1)
+    assert same(layer.response(level), terms.sum((2, 3)).ravel())
+    cancelled = np.sqrt((terms**2).sum((2, 3))).max()
+    assert layer.cancelled(harmless=0) == pytest.approx(cancelled) and layer.cancelled(harmless=np.inf) >= cancelled
+
+    array[0, 5, 7, 1], array[1, -1, -1, -1] = -np.inf, -np.nan
+    assert np.array_equal(Weights.of(array).peaks, abs(array).max((2, 3)).ravel(), equal_nan=True)
+
+
+def test_a_channel_is_needed_if_any_one_filter_needs_it(rng):
+    weights = rng.normal(size=(2, 32, 8, 1))
+    weights[:, :, :4] = 0
+    for channel, size in enumerate([1e-3, 1e-20]):  # the weakest filter of the second group is their only reader
+        weights[1, 9, channel] = size
+    weights[1, 9, 4:] *= 1e-3
+    layer = Linear(Weights.of(weights), Window((Taps(),)), np.ones(64))
+    needs = needs_of(layer, ValueRange.around(np.full(16, 2.0), np.ones(16)), PRECISIONS[1])
+    assert (
+        np.flatnonzero(~needs.variation).tolist() == np.flatnonzero(~needs.constant).tolist() == [0, 1, 2, 3, 9, 10, 11]
+    )
 
 
 def test_every_width_ends_as_a_multiple_of_16_or_whole(rng):

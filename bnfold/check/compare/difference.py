@@ -23,7 +23,7 @@ class Difference:
         arrays = [as_array(value) for value in wanted]
         is_float = all(array.dtype.kind == "f" for array in arrays)
         is_even = is_float and all(array.size and array.ndim == arrays[0].ndim for array in arrays)
-        needs_channels = is_even and not all(map(np.array_equal, arrays, map(as_array, got)))
+        needs_channels = is_even and not all(map(_is_equal, arrays, map(as_array, got)))
         lengths = zip(*(array.shape for array in arrays), strict=True) if needs_channels else ()
         self._axes = {axis: each[0] for axis, each in enumerate(lengths) if each[0] > 1 and len(set(each)) == 1}
         sizes = np.array([self._maxima(np.abs(array)) if is_float else np.ones(1) for array in arrays])
@@ -60,13 +60,14 @@ class Difference:
     def _maxima(self, array: Array) -> Array:
         if not self._axes:
             return np.array([array.max(initial=0)], np.float64)
-        # Two passes over long rows are many times as fast as one pass for each axis.
+        # Two passes over long rows are many times as fast as one pass for each axis. The numbers are not negative,
+        # so their bits sort as they do, and integers are compared faster.
         split = min(2, array.ndim - 1)
-        rows = array.reshape(math.prod(array.shape[:split]), -1)
+        rows = array.reshape(math.prod(array.shape[:split]), -1).view(f"i{array.itemsize}")
         front, back = rows.max(axis=1).reshape(array.shape[:split]), rows.max(axis=0).reshape(array.shape[split:])
         parts = ((front, axis) if axis < split else (back, axis - split) for axis in self._axes)
         maxima = (part.max(axis=tuple(set(range(part.ndim)) - {axis})) for part, axis in parts)
-        return np.concatenate([[front.max()], *maxima], dtype=np.float64)
+        return np.concatenate([[front.max()], *maxima]).view(array.dtype).astype(np.float64)
 
 
 def mean_error(wanted: Any, got: Any) -> float:
@@ -104,6 +105,11 @@ def _layout(value: Any) -> object:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype
     return [_layout(item) for item in value] if isinstance(value, list) else list(value or ())
+
+
+def _is_equal(wanted: Array, got: Array) -> bool:
+    """Most tensors differ within their first few numbers, so those are compared first."""
+    return np.array_equal(wanted.flat[:64], got.flat[:64]) and np.array_equal(wanted, got)
 
 
 def _is_plain(array: Array, size: float) -> bool:

@@ -38,6 +38,7 @@ def compare_in_partitions(
     """
     properties, results = baseline.properties, InnerResults()
     given = {name for name in shared if properties[name].is_array and not properties[name].is_constant}
+    given -= {name for name, source in baseline.program.activations.items() if source in given} - {*cut_tensors}
     ordered = [name for name in properties if name in cut_tensors]
     singles = Partitions(other, [[name] for name in ordered], properties, given).subgraphs
     count = cache(lambda name: properties[name].numbers_in(samples))

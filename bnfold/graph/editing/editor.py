@@ -57,11 +57,10 @@ class Editor:
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
         if index >= len(node.inputs):
             node.resize_inputs(index + 1)
-        old = node.inputs[index]
-        node.replace_input_with(index, value)
-        if not (old and value and self.analysis.implies_the_same(node, old, value)):
+        if not (value and self.analysis.implies_the_same(node, index, value)):
             self._stale[node] = None
-        self._unread.append(old)
+        self._unread.append(node.inputs[index])
+        node.replace_input_with(index, value)
 
     def set_array(self, node: ir.Node, index: int, exact: Array, precision: Precision) -> None:
         """Make an input a new constant. Later edits start from the exact numbers, so they are rounded only once."""

@@ -73,10 +73,12 @@ def can_return(dtype: ir.DataType) -> bool:
 @lru_cache(256)
 def find_kernel(opset: int, operator: Signature, types: Types) -> Kernel | None:
     """A function from inputs of any shape to the outputs that are asked for, if onnxruntime has one."""
-    import onnxruntime as ort  # not at the top, since many models compute no constants
-
     if opset < OLDEST_OPSET or any(dtype == ir.DataType.STRING or dtype.bitwidth < 8 for dtype in types if dtype):
         return None
+    if operator.op_type == "Identity" and (kind := types[0]):  # exporters write one for each weight that they share
+        return lambda inputs: [np.asarray(inputs[0], kind.numpy())]
+    import onnxruntime as ort  # not at the top, since many models compute no constants
+
     node, helper = operator.proto(types), onnx.helper
     inputs = [
         helper.make_tensor_value_info(n, dtype, None) for n, dtype in zip(node.input, types, strict=True) if dtype

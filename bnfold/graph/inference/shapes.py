@@ -1,5 +1,6 @@
 """The types and shapes of a node's outputs, by onnx's own inference, and of a layer's input, by its weights."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -7,10 +8,10 @@ import onnx
 import onnx_ir as ir
 
 from bnfold.algebra.affine import Array
-from bnfold.algebra.dims import Dim, Shape, Symbolic, unknown
+from bnfold.algebra.dims import Dim, Shape, unknown
 from bnfold.graph.inference.corrections import CORRECTIONS, Question
 from bnfold.graph.inference.evaluator import Signature
-from bnfold.graph.nodes import attribute, op
+from bnfold.graph.nodes import BATCHNORM, attribute, op
 from bnfold.graph.operators import Tag, has
 from bnfold.graph.shapes import Info, meet
 
@@ -27,12 +28,17 @@ class Invalid(Exception):
 
 def infer(opset: int, node: ir.Node, inputs: Sequence[Info | None], data: Sequence[Array | None]) -> list[Info]:
     """`data` holds the contents of the inputs that may decide a shape."""
-    names: dict[Symbolic, str] = {}
+    names: dict[Dim, str] = {}
+    # Where the result has the shape of the operands, their sizes can be numbered too, and one answer serves for all.
+    keeps_shape = has(node, Tag.ELEMENTWISE) and len({info.shape for info in inputs if info} - {()}) == 1
+    largest = 1 if keeps_shape or op(node) == BATCHNORM else math.inf
 
     def number(shape: Shape | None) -> tuple[int | str, ...] | None:
         if shape is None:
             return None
-        return tuple([d if isinstance(d, int) else names.setdefault(d, str(len(names))) for d in shape])
+        return tuple(
+            [d if isinstance(d, int) and d <= largest else names.setdefault(d, str(len(names))) for d in shape]
+        )
 
     def restore(dims: tuple[int | str | None, ...] | None) -> Shape | None:
         return None if dims is None else tuple([d if isinstance(d, int) else sizes.get(d) or unknown() for d in dims])
