@@ -35,7 +35,8 @@ benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks.chart build/int8.json build/benchmark.png
 	for name in commands scale kernels quantizing recalibration costs portability; do .venv-benchmark/bin/python -m benchmarks.$$name || exit; done
 
+# The pip that comes with Python takes a minute longer to resolve these than a current one.
 .venv-%/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
+	$(PYTHON) -m venv --upgrade-deps .venv-$*
 	.venv-$*/bin/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
