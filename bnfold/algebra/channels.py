@@ -111,7 +111,7 @@ def output_range(layer: Linear, precision: Precision) -> ValueRange:
 def output_range_for(layer: Linear, given: ValueRange) -> ValueRange:
     given = given.with_zero() if layer.window.is_padded else given
     low, high = (end.reshape(layer.groups, 1, -1, 1) for end in given)
-    weights = (layer.weights.read() * layer.factor()).reshape(*layer.weights.shape[:3], -1)
+    weights = layer.scaled_weights().reshape(*layer.weights.shape[:3], -1)
     terms = weights * low, weights * high
     return ValueRange(*(layer.bias + end(*terms).sum(axis=(2, 3)).ravel() for end in (np.minimum, np.maximum)))
 

@@ -52,7 +52,7 @@ def total(layers: Sequence[Linear], window: Window) -> Linear:
         for layer in layers:
             place = (taps.within(wide) for taps, wide in zip(layer.window.axes, window.axes, strict=True))
             blocks = _diagonal(weights, layer.groups // groups)[:, :, :, :, *place]
-            blocks += (layer.weights.read() * layer.factor()).reshape(blocks.shape)
+            blocks += layer.scaled_weights().reshape(blocks.shape)
         return weights
 
     return Linear(Weights(read, shape), window, np.sum([layer.bias for layer in layers], axis=0))
@@ -60,7 +60,7 @@ def total(layers: Sequence[Linear], window: Window) -> Linear:
 
 def regrouped(layer: Linear, groups: int) -> Array:
     """The weights in float64, spread block-diagonally over `groups`, which divides their own number."""
-    weights = np.asarray(layer.weights.read() * layer.factor())
+    weights = layer.scaled_weights()
     if groups == layer.groups:
         return weights
     spread = np.zeros((groups, layer.outputs // groups, layer.inputs // groups, *layer.window.kernel))

@@ -22,7 +22,7 @@ def output_peaks(layer: Linear) -> Array:
 
 def input_peaks(layer: Linear) -> Array:
     """The largest of the weights that read each channel."""
-    weights = np.multiply(layer.weights.read(), layer.factor(), dtype=np.float32)
+    weights = layer.scaled_weights(np.float32)
     return np.asarray(np.abs(weights, out=weights).max(1).reshape(layer.inputs, -1).max(1))
 
 

@@ -88,6 +88,10 @@ class Linear:
         out_scale = self.out_scale.reshape(min(self.groups, self.out_scale.size), -1, 1, *tail)
         return out_scale * self.in_scale.reshape(min(self.groups, self.in_scale.size), 1, -1, *tail)
 
+    def scaled_weights(self, dtype: type[np.floating] = np.float64) -> Array:
+        """A new array of the weights, with both scales applied."""
+        return np.asarray(np.multiply(self.weights.read(), self.factor(), dtype=dtype))
+
     def has_scales_of(self, other: Linear) -> bool:
         return not ((self.out_scale != other.out_scale).any() or (self.in_scale != other.in_scale).any())
 

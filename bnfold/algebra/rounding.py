@@ -23,7 +23,7 @@ class Rounded(NamedTuple):
 def rounded(layer: Linear, input_step: float, input_mean: Array) -> Rounded:
     """The bias makes up for what the rounding of the weights does to the mean of each output."""
     groups, outputs, inputs, *kernel = layer.weights.shape
-    weights = np.multiply(layer.weights.read(), layer.factor(), dtype=np.float32)
+    weights = layer.scaled_weights(np.float32)
     # The order in which runtimes multiply: tap by tap, and within a tap channel by channel.
     rows = np.moveaxis(weights, 2, -1).reshape(layer.outputs, -1)
     is_depthwise = layer.groups == layer.inputs == layer.outputs > 1  # these kernels add in 32 bits

@@ -46,7 +46,7 @@ class Reader(NamedTuple):
     @classmethod
     def of(cls, activation: int, layer: Linear, sensitivity: Array) -> "Reader":
         shape, taps = layer.weights.shape[:3], math.prod(layer.window.kernel)
-        weights = abs(np.multiply(layer.weights.read(), layer.factor(), dtype=np.float32))
+        weights = abs(layer.scaled_weights(np.float32))
         peaks = np.maximum.reduce(np.ascontiguousarray(np.moveaxis(weights.reshape(*shape, taps), -1, 0)))
         return cls(activation, peaks, taps * sensitivity.reshape(*shape[:2], 1))
 

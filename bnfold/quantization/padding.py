@@ -82,6 +82,6 @@ def _spares_channels(view: ModelView, node: ir.Node) -> bool:
 
 def _with_zeros(layer: Linear, axis: int, count: int) -> Linear:
     """The layer with `count` more groups (axis 0), outputs (1) or inputs (2), all with weights of zero."""
-    weights = np.multiply(layer.weights.read(), layer.factor(), dtype=np.float32)
+    weights = layer.scaled_weights(np.float32)
     weights = np.pad(weights, [(0, count * (each == axis)) for each in range(weights.ndim)])
     return Linear(Weights.of(weights), layer.window, np.pad(layer.bias, (0, count * (axis < 2))))

@@ -69,7 +69,7 @@ class Sensitivities(dict[ir.Value, Array]):
             operation = self._operations.get(node)
             if operation and operation.layer:
                 layer = operation.layer
-                energies = np.square(np.multiply(layer.weights.read(), layer.factor(), dtype=np.float32))
+                energies = np.square(layer.scaled_weights(np.float32))
                 energies = energies.reshape(*layer.weights.shape[:3], -1)
                 after = self.before_activation(operation).reshape(layer.groups, -1)
                 yield np.einsum("goik,go->gi", energies, after).ravel()
