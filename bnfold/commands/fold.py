@@ -1,8 +1,8 @@
 """`bnfold fold` and `bnfold inspect`: rewrite, verify, and only then deliver."""
 
 import logging
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
@@ -17,7 +17,7 @@ from bnfold.commands.preprocessing import preprocessed
 from bnfold.commands.shapes import reshaped
 from bnfold.commands.timing.providers import ProviderRuntime
 from bnfold.commands.timing.race import check_min_speedup, require_speedup
-from bnfold.errors import BadInput, CouldNotVerify, owns_its_faults
+from bnfold.errors import BadInput, BnfoldError, CouldNotVerify, owns_its_faults
 from bnfold.files.atomic import refuse_to_overwrite
 from bnfold.files.load import ModelLike, reopen
 from bnfold.files.provenance import Provenance, recording
@@ -66,7 +66,8 @@ def fold(
                     source = original.document.file
                     refuse_to_overwrite(target, *source.data_files, inputs, *runtime.custom_ops)
                     draft = stack.enter_context(drafting(target)) if target else None
-                    report, file = rewrite(original.document, options, draft, checking if verify else None)
+                    with original.discounting_failures():
+                        report, file = rewrite(original.document, options, draft, checking if verify else None)
             except CouldNotVerify as failure:
                 raise CouldNotVerify(f"{failure}. To fold without a check, pass --no-verify", failure.report) from None
             report = provenance.stamp(original.discounted(report))
@@ -94,7 +95,8 @@ def inspect(model: Models, *, options: Options) -> FoldReport | BatchReport:
     def inspect_one(model: ModelLike, _target: Path | None) -> FoldReport:
         with recording() as provenance:
             original = _Original(provenance, model, options)
-            return provenance.stamp(original.discounted(dry_run(original.document, options)))
+            with original.discounting_failures():
+                return provenance.stamp(original.discounted(dry_run(original.document, options)))
 
     return for_each(model, None, inspect_one)
 
@@ -120,3 +122,12 @@ class _Original:
         parameters = report.before.parameters - self._preprocessed.added_parameters
         before = replace(report.before, nodes=self._nodes, bytes=self._bytes, parameters=parameters)
         return replace(report, before=before, notes=(*self._notes, *report.notes))
+
+    @contextmanager
+    def discounting_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except BnfoldError as failure:
+            if isinstance(failure.report, FoldReport):
+                failure.report = self.discounted(failure.report)
+            raise

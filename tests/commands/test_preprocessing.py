@@ -82,6 +82,14 @@ def test_before_describes_the_file_that_was_given():
     assert bnfold.inspect(model, **ALL).before == bnfold.inspect(model).before
 
 
+@pytest.mark.parametrize("command", [bnfold.fold, bnfold.inspect])
+def test_a_failure_describes_the_file_that_was_given_too(command):
+    model = build(lambda g: g.bn(g.Relu(first_layer(g))))
+    with pytest.raises(bnfold.CheckFailed) as failure:
+        command(model, require_all=True, **ALL)
+    assert failure.value.report.before == bnfold.inspect(model).before
+
+
 @pytest.mark.parametrize(
     "typed", ["1,2,3.5", " 1, 2, 3.5,", "[1 2 3.5]", "(1; 2; 3.5)", (1, 2, 3.5), ["1", "2", "3.5"]]
 )
