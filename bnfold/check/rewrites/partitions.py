@@ -14,7 +14,7 @@ from bnfold.check.runtime import Feeds, Tensors
 from bnfold.check.subgraphs import Partitions, Program
 from bnfold.reports.verify import Role
 
-_PARTITION_NUMBERS = 2**24  # in the tensors that a partition reads and writes, over all samples
+_PARTITION_NUMBERS = 2**23  # in the tensors that a partition reads and writes, over all samples
 
 
 @dataclass
