@@ -18,7 +18,7 @@ from bnfold.files.save import Draft
 from bnfold.garbage import collector_paused
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import unlist_weights
-from bnfold.graph.nodes import all_nodes
+from bnfold.graph.nodes import count_nodes
 from bnfold.reports import FoldReport
 from bnfold.reports.fold import Census
 from bnfold.rewrite.optimize import Log, optimize
@@ -83,7 +83,7 @@ class _Attempt:
 
     def __init__(self, document: Document, options: Options) -> None:
         self.document, self.options, self.notes = document, options, list[str]()
-        self._nodes_before = _count_nodes(document.model)
+        self._nodes_before = count_nodes(document.model)
         self.notes += unlist_weights(document.model)
         self.analysis = Analysis(document.model)
 
@@ -110,7 +110,7 @@ class _Attempt:
     def report(self, log: Log, size: int) -> FoldReport:
         kept = sum(outcome.action == "kept" for outcome in log.batchnorms)
         before = Census(len(log.batchnorms), self._nodes_before, self.document.file.size, *log.before)
-        after = Census(kept, _count_nodes(self.document.model), size, *log.after)
+        after = Census(kept, count_nodes(self.document.model), size, *log.after)
         report = FoldReport(before, after, log.batchnorms, unmerged=log.unmerged, counted_at=log.counted_at)
         return replace(report, notes=tuple(self.notes), **log.counts)  # type: ignore[arg-type]
 
@@ -194,7 +194,3 @@ def _notes_on(left_out: Sequence[Fault]) -> list[str]:
     for fault in left_out:
         by_reason[fault.reason].update(dict.fromkeys(rewrite.description for rewrite in fault.suspects))
     return [f"left out {listing(list(names), 1)}, as it {reason}" for reason, names in by_reason.items()]
-
-
-def _count_nodes(model: ir.Model) -> int:
-    return sum(1 for _ in all_nodes(model))

@@ -24,7 +24,7 @@ from bnfold.files.provenance import Provenance, recording
 from bnfold.files.repairs import runnable
 from bnfold.files.save import drafting
 from bnfold.garbage import collector_paused
-from bnfold.graph.nodes import all_nodes
+from bnfold.graph.nodes import count_nodes
 from bnfold.reports import BatchReport, FoldReport
 from bnfold.rewrite.options import Options, takes_options
 
@@ -112,7 +112,7 @@ class _Original:
         if document.extras.training_info:
             name = document.file.name
             raise BadInput(f"{name} has training graphs, which a fold would break; export it for inference")
-        self._nodes, self._bytes = len(list(all_nodes(document.model))), document.file.size
+        self._nodes, self._bytes = count_nodes(document.model), document.file.size
         document, self._notes = reshaped(document, options.set_shape, checking)
         self._preprocessed = preprocessed(document, options)
         self.document = self._preprocessed.document

@@ -104,3 +104,7 @@ def roots(model: ir.Model) -> list[ir.Graph]:
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     for root in roots(model):
         yield from walk(root)
+
+
+def count_nodes(model: ir.Model) -> int:
+    return sum(1 for _ in all_nodes(model))
