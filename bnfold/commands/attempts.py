@@ -11,16 +11,15 @@ import onnx_ir as ir
 from bnfold.check.baseline import Baseline, Checking
 from bnfold.check.rewrites.cut_tensors import CutTensors
 from bnfold.check.rewrites.verification import Fault, check
+from bnfold.commands.original import Original, census_of
 from bnfold.errors import CheckFailed, CouldNotVerify
 from bnfold.files.encode import in_memory, in_pieces, length, weight_bytes
-from bnfold.files.load import Document, ModelFile, reopen
+from bnfold.files.load import ModelFile, reopen
 from bnfold.files.save import Draft
 from bnfold.garbage import collector_paused
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import unlist_weights
-from bnfold.graph.nodes import count_nodes
 from bnfold.reports import FoldReport
-from bnfold.reports.fold import Census
 from bnfold.rewrite.optimize import Log, optimize
 from bnfold.rewrite.options import Options
 from bnfold.rewrite.prepare import prepare
@@ -34,20 +33,20 @@ _OLDEST_OPSET = 7  # that onnxruntime promises to run
 
 @collector_paused()
 def rewrite(
-    document: Document, options: Options, draft: Draft | None, checking: Checking | None
+    original: Original, options: Options, draft: Draft | None, checking: Checking | None
 ) -> tuple[FoldReport, ModelFile]:
     """Raises CheckFailed or CouldNotVerify, unless a result passes or `checking` is None."""
-    attempt = _Attempt(document, options)
+    attempt = _Attempt(original, options)
     if checking is None:
         attempt.prepare()
         report, file = attempt.write(attempt.optimize(), draft)
         return _require_all(report, options), file
 
-    baseline = Baseline(document, attempt.analysis, checking)
+    baseline = Baseline(original.document, attempt.analysis, checking)
     left_out: list[Fault] = []
     with baseline.running_ahead():
         baseline, notes = _prepare(attempt, baseline, checking)
-        job = _Job(document.file, options, baseline, draft)
+        job = _Job(original, options, baseline, draft)
         result = job.finish(attempt, left_out)
     for number in range(_MOST_ROUNDS):
         if not result.faults:
@@ -65,10 +64,11 @@ def rewrite(
 
 
 @collector_paused()
-def dry_run(document: Document, options: Options) -> FoldReport:
+def dry_run(original: Original, options: Options) -> FoldReport:
     """What `rewrite` would report, with nothing run or written."""
+    document = original.document
     bytes_besides_weights = document.file.size - weight_bytes(document.model)
-    attempt = _Attempt(document, options)
+    attempt = _Attempt(original, options)
     attempt.prepare()
     log = attempt.optimize()
     if document.file.data_files:
@@ -81,11 +81,10 @@ def dry_run(document: Document, options: Options) -> FoldReport:
 class _Attempt:
     """The steps that a document goes through, each of which edits its model in place."""
 
-    def __init__(self, document: Document, options: Options) -> None:
-        self.document, self.options, self.notes = document, options, list[str]()
-        self._nodes_before = count_nodes(document.model)
-        self.notes += unlist_weights(document.model)
-        self.analysis = Analysis(document.model)
+    def __init__(self, original: Original, options: Options) -> None:
+        self.document, self.options, self._before = original.document, options, original.census
+        self.notes = [*original.notes, *unlist_weights(self.document.model)]
+        self.analysis = Analysis(self.document.model)
 
     def prepare(self) -> None:
         self.analysis, notes = prepare(self.document.model, self.analysis, self.options, self._fresh_copy)
@@ -109,8 +108,9 @@ class _Attempt:
 
     def report(self, log: Log, size: int) -> FoldReport:
         kept = sum(outcome.action == "kept" for outcome in log.batchnorms)
-        before = Census(len(log.batchnorms), self._nodes_before, self.document.file.size, *log.before)
-        after = Census(kept, count_nodes(self.document.model), size, *log.after)
+        before = replace(self._before, batchnorms=len(log.batchnorms), multiplications=log.multiplications_before)
+        after = census_of(self.document.model, size)
+        after = replace(after, batchnorms=kept, multiplications=log.multiplications_after)
         report = FoldReport(before, after, log.batchnorms, unmerged=log.unmerged, counted_at=log.counted_at)
         return replace(report, notes=tuple(self.notes), **log.counts)  # type: ignore[arg-type]
 
@@ -131,7 +131,7 @@ class _Result:
 class _Job:
     """What all attempts at one model have in common."""
 
-    original: ModelFile
+    original: Original
     options: Options
     baseline: Baseline
     draft: Draft | None
@@ -149,7 +149,7 @@ class _Job:
 
     def retry(self, left_out: Sequence[Fault]) -> _Result:
         gc.collect()  # the collector is paused, and earlier attempts hold their weights in reference cycles
-        attempt = _Attempt(reopen(self.original), self.options)
+        attempt = _Attempt(replace(self.original, document=reopen(self.original.document.file)), self.options)
         attempt.prepare()
         return self.finish(attempt, left_out)
 

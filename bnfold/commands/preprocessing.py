@@ -25,10 +25,6 @@ class Preprocessed:
         """The inputs that the preprocessing turns into `feeds`."""
         return {**feeds, self.steps.input: self.steps.undo(feeds[self.steps.input])} if self.steps else {**feeds}
 
-    @property
-    def added_parameters(self) -> int:
-        return sum(array.size for array in self.steps.constants.values()) if self.steps else 0
-
 
 def preprocessed(document: Document, options: Options) -> Preprocessed:
     """The document with the preprocessing that `options` ask for, if any."""

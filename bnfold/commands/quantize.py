@@ -14,6 +14,7 @@ from bnfold.check.snr import check_min_snr
 from bnfold.check.user_inputs import Input, ShapesLike, bind, by_name, describe, parse_shapes
 from bnfold.commands.attempts import rewrite
 from bnfold.commands.batch import PathLike
+from bnfold.commands.original import Original, census_of
 from bnfold.commands.preprocessing import per_channel
 from bnfold.commands.shapes import reshaped
 from bnfold.commands.timing.providers import ProviderRuntime
@@ -143,7 +144,8 @@ def _inputs(document: Document, analysis: Analysis, shapes: ShapesLike) -> dict[
 def _folded(document: Document, opset: int, sample: Feeds, runtime: Runtime) -> tuple[FoldReport, ModelFile]:
     """Every fold is made, since a step for each channel undoes whatever a fold does to the channels' ranges."""
     options = Options(float_only=True, expand_weights=True, opset=max(opset, _LEAST_OPSET))
-    report, file = rewrite(document, options, None, Checking(None, (), sample, 0, runtime))
+    original = Original(document, census_of(document.model, document.file.size))
+    report, file = rewrite(original, options, None, Checking(None, (), sample, 0, runtime))
     return replace(report, model=None), file
 
 

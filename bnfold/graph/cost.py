@@ -1,7 +1,6 @@
 """What a model costs to run and to store."""
 
 import math
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -10,30 +9,29 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
 from bnfold.graph.nodes import all_nodes, attribute, op, operand
 from bnfold.graph.operators import Tag, has
-from bnfold.graph.storage import every_graph
+from bnfold.graph.storage import every_graph, info_of, stored_in
 
 NOMINAL_SIZE = 224  # stands in for a dynamic dimension other than the batch's
 _SETTINGS = (ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.STRING)
 
 
-class Cost(NamedTuple):
-    multiplications: int | None  # of the layers, for one sample; None if some layer's size is not known
-    parameters: int
-
-
-def cost_of(model: ir.Model, analysis: Analysis) -> Cost:
-    nodes = list(all_nodes(model))
-    layers = [node for node in nodes if has(node, Tag.LAYER) and node.outputs]
+def count_multiplications(model: ir.Model, analysis: Analysis) -> int | None:
+    """Those of the layers, for one sample. None if some layer's size is not known."""
+    layers = [node for node in all_nodes(model) if has(node, Tag.LAYER) and node.outputs]
     shapes = nominal_shapes(model, analysis)
     sizes = {d: n for x, shape in shapes.items() for d, n in zip(analysis.shape(x) or (), shape, strict=True)}
     counts = fixed((count := multiplications(analysis, node)) and substituted(count, sizes) for node in layers)
     if counts is None and shapes:  # not every size is a multiple of the inputs'
         assumed = Analysis(model, shapes)
         counts = fixed(multiplications(assumed, node) for node in layers)
-    stored = [value for graph in every_graph(model) for value in graph.initializers.values()]
-    stored += [node.outputs[0] for node in nodes if op(node) == "Constant" and node.outputs]
-    infos = (info for info in map(analysis.info, stored) if info.dtype not in _SETTINGS)
-    return Cost(None if counts is None else sum(counts), sum(math.prod(fixed(info.shape) or ()) for info in infos))
+    return None if counts is None else sum(counts)
+
+
+def count_parameters(model: ir.Model) -> int:
+    stored = [value.const_value for graph in every_graph(model) for value in graph.initializers.values()]
+    stored += [stored_in(node) for node in all_nodes(model) if op(node) == "Constant"]
+    infos = (info_of(tensor) for tensor in stored if tensor is not None)
+    return sum(math.prod(fixed(shape) or ()) for dtype, shape in infos if dtype not in _SETTINGS)
 
 
 def nominal_shapes(model: ir.Model, analysis: Analysis) -> dict[ir.Value, tuple[int, ...]]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
 from bnfold.graph.analysis import Analysis
-from bnfold.graph.cost import Cost, cost_of, nominal_shapes
+from bnfold.graph.cost import count_multiplications, nominal_shapes
 from bnfold.graph.editing.editor import Editor
 from bnfold.graph.editing.history import Rewrite, RewriteId
 from bnfold.graph.interface import relist_weights
@@ -32,8 +32,8 @@ class Log:
     unmerged: tuple[Outcome, ...]
     counts: Mapping[str, int]  # by the name of the report's field
     notes: tuple[str, ...]
-    before: Cost
-    after: Cost
+    multiplications_before: int | None
+    multiplications_after: int | None
     counted_at: Shapes
 
 
@@ -46,7 +46,7 @@ def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
     view = ModelView(analysis, origins, spared={position for position, patterns in kept.items() if patterns})
     driver = Driver(Context(view, options), editor, skipped_passes(options), excluded)
     with np.errstate(all="ignore"):  # results that are not finite are caught where they matter
-        batchnorms, before = find_batchnorms(analysis, origins), cost_of(model, analysis)
+        batchnorms, before = find_batchnorms(analysis, origins), count_multiplications(model, analysis)
         for passes in stages(options):
             driver.run(passes)
     if options.tidy:
@@ -60,7 +60,7 @@ def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
         driver.counts,
         (*driver.notes, *(f"--keep '{pattern}' matches no node" for pattern in options.keep if pattern in unused)),
         before,
-        cost_of(model, analysis),
+        count_multiplications(model, analysis),
         {str(value.name): shape for value, shape in nominal_shapes(model, analysis).items()},
     )
     relist_weights(model)

@@ -56,6 +56,12 @@ def test_another_fixed_batch():
     assert shapes(result.graph.output) == [[3, 6]]
 
 
+def test_the_report_counts_the_parameters_of_the_file_that_was_given():
+    model = build(lambda g: g.Slice(g.input(1, 4), g.const([0, 0], np.int32), g.const([1, 2], np.int32)))
+    before = bnfold.fold(model, set_shape=[5, 4]).before
+    assert (before.nodes, before.parameters) == (1, 4)
+
+
 def test_a_fixed_and_a_dynamic_batch_get_one_size():
     def model(*batches):
         return build(lambda g: g.Add(*(g.input(batch, 4) for batch in batches)))
