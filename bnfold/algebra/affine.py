@@ -125,12 +125,14 @@ def _compact(values: ArrayLike) -> Array:
     if array.size == 1:
         return array.reshape(()) if array.ndim else array
     size, shape = array.size, array.shape
-    if size and size in shape and array.item(0) != array.item(-1):  # the usual case: one axis, whose two ends differ
+    if size and size in shape:  # the usual case, of one axis
+        if (first := array.item(0)) == array.item(-1) and not np.count_nonzero(array != first):
+            return np.array(first)
         return array if size == shape[0] else array.reshape(shape[shape.index(size) :])
     for axis, length in enumerate(shape):
         if length > 1:
-            first = array.take([0], axis)
-            array = first if (array == first).all() else array
+            start = array.take([0], axis)
+            array = start if (array == start).all() else array
     while array.ndim and array.shape[0] == 1:
         array = array.reshape(array.shape[1:])
     return array

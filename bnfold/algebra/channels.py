@@ -161,10 +161,12 @@ def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
     needed = sizes * np.einsum("goi,go->gi", _magnitudes(weights[strong]), at_least[strong]) > 1
     # Only the other channels take all filters.
     if (in_doubt := np.flatnonzero((~needed & (sizes != 0)).any(axis=(0, 1)))).size:
-        certain = 0.0
         if nearest_to_zero.any():
-            certain = np.einsum("goi,gi->go", _magnitudes(weights), nearest_to_zero.reshape(by_group)).ravel()
-        sensitivity = np.einsum("goi,go->gi", _magnitudes(weights[:, :, in_doubt]), importance(certain))
+            magnitudes = _magnitudes(weights)
+            certain = np.einsum("goi,gi->go", magnitudes, nearest_to_zero.reshape(by_group)).ravel()
+            sensitivity = np.einsum("goi,go->gi", magnitudes, importance(certain))[:, in_doubt]
+        else:
+            sensitivity = np.einsum("goi,go->gi", _magnitudes(weights.take(in_doubt, 2, mode="clip")), importance(0.0))
         needed[..., in_doubt] = sizes[..., in_doubt] * sensitivity > 1
     return Needs(*needed.reshape(2, -1))
 
@@ -184,9 +186,12 @@ def without_constants(layer: Linear, removed: Array, carriers: Array) -> Linear:
 
     def read() -> Array:
         weights = layer.weights.read()
-        dtype = np.promote_types(weights.dtype, np.float32) if (layer.in_scale == 1).all() else np.float64
-        weights = np.multiply(weights, replace(layer, out_scale=np.ones(1)).factor(), dtype=dtype, casting="same_kind")
-        kernels = np.einsum("goi...,gi->go...", weights, removed)
+        if (layer.in_scale == 1).all():
+            weights = weights.astype(np.promote_types(weights.dtype, np.float32))
+        else:
+            weights = weights * replace(layer, out_scale=np.ones(1)).factor()
+        columns = np.flatnonzero(removed.any(axis=0))
+        kernels = np.einsum("goi...,gi->go...", weights.take(columns, 2, mode="clip"), removed[:, columns])
         groups, inputs = shares.nonzero()
         weights[groups, :, inputs] += np.einsum("n,no...->no...", shares[groups, inputs], kernels[groups])
         return np.asarray(weights)
@@ -204,7 +209,7 @@ def narrowed(layer: Linear, outputs: Array, inputs: Array) -> Linear:
         weights = layer.weights.read()
         if layer.groups == 1:  # several times as fast
             weights = weights if outputs.all() else weights[0, rows[0]][None]
-            return weights if inputs.all() else weights.take(columns[0], 2)
+            return weights if inputs.all() else weights.take(columns[0], 2, mode="clip")  # checks no bounds
         return np.asarray(weights[groups[:, None, None], rows[:, :, None], columns[:, None, :]])
 
     shape = (groups.size, rows.shape[1], columns.shape[1], *layer.window.kernel)

@@ -11,6 +11,9 @@ from bnfold.algebra.affine import Affine, Array, median
 from bnfold.algebra.blocked import Blocked, Cause
 from bnfold.algebra.linear import Linear
 
+# For numpy's casts, in numbers. Its default overflows the CPU's first cache, and makes it copy a scale for each weight.
+BUFFER_SIZE = 1024
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -38,6 +41,7 @@ class Precision:
         """`values * factor`, computed in float64 and rounded once."""
         result, underflows = np.empty_like(values, self.dtype), []
         with np.errstate(under="call", call=lambda *event: underflows.append(event)):
+            np.setbufsize(BUFFER_SIZE)
             np.multiply(values, factor, out=result, dtype=np.float64, casting="same_kind")
         if underflows and self.dtype != np.float16:  # subnormal numbers make a CPU several times slower
             np.copyto(result, 0, where=np.abs(result) < self.floor)

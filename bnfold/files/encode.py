@@ -64,7 +64,7 @@ def in_pieces(model: ir.Model, extras: onnx.ModelProto | None, data_file: Path |
     graph = [proto.graph.SerializeToString(), *stored]
     proto.ClearField("graph")
     pieces = [proto.SerializeToString(), *_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph)]
-    return list(_with_bytes_joined(pieces))
+    return list(_with_small_ones_joined(pieces))
 
 
 def length(pieces: list[Piece]) -> int:
@@ -87,10 +87,10 @@ def _is_own_piece(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype.is_floating_point() and tensor.nbytes >= wire.LARGE_BYTES
 
 
-def _with_bytes_joined(pieces: list[Piece]) -> Iterator[Piece]:
+def _with_small_ones_joined(pieces: list[Piece]) -> Iterator[Piece]:
     """Each piece is handed to the thread that hashes it, which is slow for thousands of small ones."""
-    for kind, run in groupby(pieces, type):
-        if kind is bytes:
+    for is_small, run in groupby(pieces, lambda piece: isinstance(piece, bytes) and len(piece) < wire.LARGE_BYTES):
+        if is_small:
             yield b"".join(cast(Iterator[bytes], run))
         else:
             yield from run

@@ -1,7 +1,7 @@
 """What is known about every tensor without running the model: its type, its shape and perhaps its value."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 
 import onnx_ir as ir
@@ -11,11 +11,12 @@ from bnfold.algebra.dims import Shape, fixed
 from bnfold.graph.inference.constants import Constants
 from bnfold.graph.inference.shapes import Invalid, demanded, infer
 from bnfold.graph.nodes import BATCHNORM, attribute, op, operand, results, roots, subgraphs
-from bnfold.graph.operators import Tag, has
+from bnfold.graph.operators import Tag, has, tagged
 from bnfold.graph.shapes import Info, common, declared, rank_only, with_symbols_of
 from bnfold.graph.storage import info_of, stored_tensors
 
 _UNKNOWN = Info()
+_SIZED_BY_FLOATS = tagged(Tag.RESIZE) | {"Range"}
 
 
 class Analysis:
@@ -104,7 +105,7 @@ class Analysis:
         """Whether all that is known of a node's outputs would still hold with another input."""
         old, computes_constant = operand(node, index), any(map(self._constants.is_known, node.outputs))
         is_alike = self.info(old) == self.info(new) if old else index == 2 and has(node, Tag.LAYER)  # a new bias
-        return is_alike and self._shape_data(node, new) is None and not computes_constant
+        return is_alike and self._shape_data(node, [new])[0] is None and not computes_constant
 
     def relearn(self, node: ir.Node) -> list[ir.Value]:
         """Work out an edited node's outputs again. Returns those whose type, shape or value has changed."""
@@ -124,9 +125,7 @@ class Analysis:
         inputs = [self.info(value) if value else None for value in node.inputs]
         outputs = self._infer(node, inputs)
         # The file's value_info goes stale when an input is made dynamic, so it is used only where onnx infers nothing.
-        is_opaque = (not op(node) or op(node) in ("Loop", "Scan")) and all(
-            i is None or i.shape is not None for i in inputs
-        )
+        is_opaque = op(node) in ("", "Loop", "Scan") and all(i is None or i.shape is not None for i in inputs)
         for value, info in zip(node.outputs, outputs, strict=True):
             if info.shape is None:
                 note = rank_only(declared(value)) if is_opaque else Info(declared(value).dtype)
@@ -141,27 +140,28 @@ class Analysis:
                 self._info[value] = Info(self._info[value].dtype, array.shape)
 
     def _infer(self, node: ir.Node, inputs: list[Info | None]) -> list[Info]:
-        inner = subgraphs(node)
+        kind, inner = op(node), subgraphs(node)
         for graph in inner:
             self._learn_graph(graph)
         outputs = [_UNKNOWN] * len(node.outputs)
         if any(attr.ref_attr_name for attr in node.attributes.data.values()):
             self.invalid[node] = "takes an attribute from the caller of its function"
-        elif op(node) and not inner:
+        elif kind and not inner:
             try:
-                outputs = infer(self.opset, node, inputs, [self._shape_data(node, value) for value in node.inputs])
+                outputs = infer(self.opset, node, inputs, self._shape_data(node, node.inputs))
             except Invalid as error:
                 self.invalid[node] = f"does not follow the ONNX specification ({' '.join(str(error).split())[:200]})"
-        if op(node) == BATCHNORM and node not in self.invalid and inputs and inputs[0]:
+        if kind == BATCHNORM and node not in self.invalid and inputs and inputs[0]:
             statistics = inputs[3] or _UNKNOWN  # training mode gives such vectors too
             outputs = [inputs[0], *(statistics if value.name else _UNKNOWN for value in node.outputs[1:])]
-        if op(node) == "If" and all(len(graph.outputs) == len(outputs) for graph in inner):
+        if kind == "If" and all(len(graph.outputs) == len(outputs) for graph in inner):
             inner = inner if (taken := self.branch_taken(node)) is None else [taken]
             outputs = [common([self.info(graph.outputs[index]) for graph in inner]) for index in range(len(outputs))]
         return outputs
 
-    def _shape_data(self, node: ir.Node, value: ir.Value | None) -> Array | None:
-        return self._constants.sizes(value, of_any_type=op(node) == "Range" or has(node, Tag.RESIZE))
+    def _shape_data(self, node: ir.Node, values: Iterable[ir.Value | None]) -> list[Array | None]:
+        of_any_type = node.op_type in _SIZED_BY_FLOATS
+        return [self._constants.sizes(value, of_any_type) for value in values]
 
     def _as_readers_expect(self, value: ir.Value, info: Info, hops: int = 3) -> Info:
         """Infer a tensor's type, rank and channels backward, from the layers that consume it."""

@@ -30,7 +30,7 @@ class Driver:
         self.skipped = skipped
         self.rewrites: list[Rewrite] = []
         self.removals: dict[int, Removal] = {}  # by position in the original
-        self.obstacles: dict[RewriteId, Blocked] = {}  # those of the latest try
+        self.obstacles: dict[str, dict[int, Blocked]] = {}  # by pass and position: those of its latest sweep
         self.counts: Counter[str] = Counter()
         self.notes: dict[str, None] = {}
         self._passes: dict[type[Pass], Pass] = {}
@@ -46,23 +46,23 @@ class Driver:
                 self._sweep(self._passes.get(kind) or self._passes.setdefault(kind, kind(self.context)))
 
     def _sweep(self, current: Pass) -> None:
+        obstacles = self.obstacles[current.name] = {}
         for node in self.origins.present(current.op_types):
             if node.graph is None:  # an edit of this sweep has removed it
                 continue
-            key = RewriteId(current.name, self.origins[node].position)
-            self.obstacles.pop(key, None)
+            position = self.origins[node].position
             try:
                 if current.name in self.skipped:
                     raise Blocked("is left alone by --skip", Cause.OPTION)
-                if key in self._excluded:
-                    raise Blocked(self._excluded[key], Cause.UNCHECKED)
+                if self._excluded and (reason := self._excluded.get(RewriteId(current.name, position))):
+                    raise Blocked(reason, Cause.UNCHECKED)
                 self.context.model.check_editable(node)
                 edit = current.plan(node)
             except Blocked as blocked:
-                self.obstacles[key] = blocked.detached()
+                obstacles[position] = blocked.detached()
                 continue
             if edit:
-                self._commit(current, key, node, edit)
+                self._commit(current, RewriteId(current.name, position), node, edit)
         self.notes.update(dict.fromkeys(sorted(current.notes)))
         current.end_sweep()
 

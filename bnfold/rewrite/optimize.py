@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
+from bnfold.algebra.precision import BUFFER_SIZE
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.cost import count_multiplications, nominal_shapes
 from bnfold.graph.editing.editor import Editor
@@ -46,6 +47,7 @@ def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
     view = ModelView(analysis, origins, spared={position for position, patterns in kept.items() if patterns})
     driver = Driver(Context(view, options), editor, skipped_passes(options), excluded)
     with np.errstate(all="ignore"):  # results that are not finite are caught where they matter
+        np.setbufsize(BUFFER_SIZE)  # until the block ends
         batchnorms, before = find_batchnorms(analysis, origins), count_multiplications(model, analysis)
         for passes in stages(options):
             driver.run(passes)
@@ -69,12 +71,12 @@ def optimize(model: ir.Model, analysis: Analysis, options: Options, excluded: Ma
 
 def _outcomes(batchnorms: list[list[ir.Node]], driver: Driver) -> tuple[Outcome, ...]:
     """Where each BatchNorm went, or why it stays."""
-    origins = driver.origins
+    origins, blocked_at = driver.origins, driver.obstacles[FoldAffine.name]
     left = {origins[node].position for node in origins.present(FoldAffine.op_types) if origins[node].name is not None}
     outcomes = []
     for parts in batchnorms:
         name, positions = origins[parts[0]].name or "", [origins[part].position for part in parts]
-        obstacles = {p: blocked for p in positions if (blocked := driver.obstacles.get(RewriteId(FoldAffine.name, p)))}
+        obstacles = {position: blocked_at[position] for position in positions if position in blocked_at}
         removals = [driver.removals[position] for position in positions if position in driver.removals]
         if staying := [blocked for position, blocked in obstacles.items() if position in left]:
             outcomes.append(_kept(name, staying[0], spelled_out=len(parts) > 1))
@@ -88,8 +90,9 @@ def _outcomes(batchnorms: list[list[ir.Node]], driver: Driver) -> tuple[Outcome,
 def _unmerged(driver: Driver) -> tuple[Outcome, ...]:
     """Why each sum of parallel branches stays."""
     origins = (origin for node, origin in driver.origins.items() if node.graph is not None)
-    names = {RewriteId(MergeBranches.name, origin.position): origin.name for origin in origins if origin.name}
-    return tuple(_kept(names[key], blocked) for key, blocked in sorted(driver.obstacles.items()) if key in names)
+    names = {origin.position: origin.name for origin in origins if origin.name}
+    obstacles = sorted(driver.obstacles.get(MergeBranches.name, {}).items())
+    return tuple(_kept(names[position], blocked) for position, blocked in obstacles if position in names)
 
 
 def _kept(name: str, blocked: Blocked, spelled_out: bool = False) -> Outcome:

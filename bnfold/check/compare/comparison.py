@@ -84,6 +84,7 @@ class _Pair:
         # Like the errors, these have a row for each sample, and columns for the whole tensor and each channel.
         self._over = self._difference.errors > self._tolerance * tolerances.channel_leeway
         self._over[:, 0] = self._difference.errors[:, 0] > self._tolerance
+        self._is_over = bool(self._over.any())
         self._is_final = tolerances.is_binding(name) and self._over[:, 0].any()
         self._means = np.zeros(len(wanted))
         for sample in np.flatnonzero(self._over.any(axis=1)):
@@ -96,8 +97,10 @@ class _Pair:
         self._moved_means[sample] = max(self._moved_means[sample], mean_error(plain, noisy))
 
     def needs_draw(self, sample: int, draw: int) -> bool:
+        if self._is_final or not self._is_over:
+            return False
         unexplained = self._unexplained(_MARGIN)
-        if self._is_final or unexplained[:sample].any() or not unexplained[sample].any():
+        if unexplained[:sample].any() or not unexplained[sample].any():
             return False
         is_smooth = not self._is_discontinuous and np.isfinite(self._difference.gaps[sample, 0])
         return not (is_smooth and draw >= _FEWEST_DRAWS and self._unexplained(_HOPELESS)[sample].any())
@@ -110,8 +113,8 @@ class _Pair:
         return np.asarray(self._over & (by_channel | on_average[:, None]))
 
     def finding(self) -> Finding:
-        errors, unexplained = self._difference.errors, self._unexplained(_MARGIN)
-        if unexplained.any():
+        errors = self._difference.errors
+        if self._is_over and (unexplained := self._unexplained(_MARGIN)).any():
             by_column = np.where(unexplained, errors, 0).max(axis=0)
             column = 0 if by_column[0] else int(by_column.argmax())
             comparison = Comparison(self.name, self._role, float(by_column[column]), self._tolerance)

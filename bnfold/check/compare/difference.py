@@ -37,7 +37,7 @@ class Difference:
         negligible = 2 * float(step) * (whole if is_inner else np.minimum(whole, 1))
         with np.errstate(all="ignore"):
             # A channel's size is its largest share of the tensor in any sample, as in one it may be tiny by chance.
-            shares = np.nan_to_num(sizes / whole).max(axis=0)
+            shares = np.fmax.reduce(sizes / whole, axis=0, initial=0)
             self.errors = np.where(self.gaps > 0, self.gaps / np.maximum(shares * whole, negligible), 0.0)
         self.errors[:, 1:][self.gaps[:, 1:] <= negligible] = 0
 
@@ -65,9 +65,17 @@ class Difference:
         split = min(2, array.ndim - 1)
         rows = array.reshape(math.prod(array.shape[:split]), -1).view(f"i{array.itemsize}")
         front, back = rows.max(axis=1).reshape(array.shape[:split]), rows.max(axis=0).reshape(array.shape[split:])
-        parts = ((front, axis) if axis < split else (back, axis - split) for axis in self._axes)
-        maxima = (part.max(axis=tuple(set(range(part.ndim)) - {axis})) for part, axis in parts)
-        return np.concatenate([[front.max()], *maxima]).view(array.dtype).astype(np.float64)
+        maxima = [
+            _largest_along(front, axis) if axis < split else _largest_along(back, axis - split) for axis in self._axes
+        ]
+        return np.concatenate([[maxima[0].max()], *maxima]).view(array.dtype).astype(np.float64)
+
+
+def _largest_along(array: Array, axis: int) -> Array:
+    """For each index on an axis, the largest number."""
+    if array.size == array.shape[axis]:
+        return array.ravel()
+    return np.asarray(np.maximum.reduce(array, (*range(axis), *range(axis + 1, array.ndim))))
 
 
 def mean_error(wanted: Any, got: Any) -> float:

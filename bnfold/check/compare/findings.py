@@ -12,6 +12,7 @@ from bnfold.check.runtime import Feeds
 from bnfold.reports import Comparison, VerifyReport
 
 _SATURATED = 1e-6
+_FEW = 64
 _ADVICE = "; give real data with --inputs"
 ROUGH = 5e-2  # an error past which agreement means little, even if rounding explains it
 
@@ -74,6 +75,10 @@ def _is_padding(arrays: list[Array]) -> bool:
 
 
 def _varies(arrays: list[Array]) -> bool:
+    # A few numbers usually show it, which spares a large output several passes.
+    few = arrays[0][:: arrays[0].size // _FEW + 1].tolist() if arrays[0].dtype.kind == "f" else []
+    if len({number for number in few if _SATURATED < min(abs(number), abs(1 - number)) < np.inf}) > 1:
+        return True
     numbers = np.concatenate(arrays)
     if numbers.dtype.kind == "f":
         numbers = numbers[np.isfinite(numbers)]
