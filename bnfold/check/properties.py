@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -20,8 +21,7 @@ _WIDEST = 8  # how many times its input a tensor of an image model is, roughly a
 _TOKEN_NUMBERS = 2**17  # what a few tokens grow into
 
 
-@dataclass(frozen=True)
-class TensorProperties:
+class TensorProperties(NamedTuple):
     dtype: ir.DataType = ir.DataType.UNDEFINED
     shape: Shape | None = None
     is_constant: bool = False
@@ -76,15 +76,14 @@ def properties_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Tenso
         read = sources[1:] if reads_only_shape(node, 0) else sources
         data = [source for source in read if source.is_data]
         tolerance = max((source.tolerance for source in data), default=0.0)
-        is_discontinuous = any(source.is_discontinuous for source in data) or bool(
-            tolerance and _is_discontinuous(node, analysis)
-        )
+        has_jumps = _is_discontinuous(node, analysis)
+        is_discontinuous = bool(tolerance and has_jumps) or any(source.is_discontinuous for source in data)
         rankings = frozenset(_ranking(node, analysis)).union(*(source.rankings for source in data))
         is_packed = node.op_type in tagged(Tag.PACKS)  # ZipMap is not in the default domain
         is_packed |= not has(node, Tag.UNPACKS) and any(source.is_packed for source in sources)
-        for index, source in enumerate(node.inputs if _is_discontinuous(node, analysis) else ()):
+        for index, source in enumerate(node.inputs if has_jumps else ()):
             if source and found[source].is_data and found[source].dtype in PRECISION_OF:
-                found[source] = replace(found[source], discontinuous_reader=(node.op_type, index))
+                found[source] = found[source]._replace(discontinuous_reader=(node.op_type, index))
         for value in node.outputs:
             info = analysis.info(value)
             found[value] = TensorProperties(
@@ -99,7 +98,7 @@ def properties_of(model: ir.Model, analysis: Analysis) -> defaultdict[str, Tenso
             )
     for value in size_setters(model.graph) & found.keys():
         if found[value].is_data:
-            found[value] = replace(found[value], sets_size=True)
+            found[value] = found[value]._replace(sets_size=True)
     return defaultdict(TensorProperties, {value.name: properties for value, properties in found.items() if value.name})
 
 
