@@ -41,6 +41,7 @@ TIDYING: list[type[Pass]] = [
     copies.JoinSlices,
     copies.JoinConcats,
     padding.AbsorbPadding,
+    padding.PadEveryAxis,
     activations.FuseHardGates,  # before folding, which would take their constants apart
     activations.LeakUniformly,
 ]

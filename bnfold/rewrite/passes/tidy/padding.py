@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from bnfold.algebra.blocked import Blocked
 from bnfold.algebra.window import Window
-from bnfold.graph.nodes import op, required
+from bnfold.graph.nodes import op, operand, required
 from bnfold.graph.ops.layers import read_pool, spatial_sizes
 from bnfold.graph.ops.settings import padding_of
-from bnfold.rewrite.edit import Edit
+from bnfold.rewrite.edit import Edit, New, Operand
 from bnfold.rewrite.passes.base import Tidying
 from bnfold.rewrite.policy.runtimes import keeps_speed_with_padding
 
@@ -55,3 +56,17 @@ class AbsorbPadding(Tidying):
         if not window.is_explicit:
             raise Blocked("has padding that depends on its input's size")
         return window
+
+
+class PadEveryAxis(Tidying):
+    """onnxruntime's optimizer breaks a Pad that has `axes` if a Transpose comes right before it, as after a fold."""
+
+    name = "pads"
+    op_types = frozenset({"Pad"})
+
+    def plan(self, node: ir.Node) -> Edit | None:
+        if not operand(node, 3):
+            return None
+        before, after, _ = padding_of(self.analysis, node)
+        inputs: list[Operand] = [required(node), np.array(before + after, np.int64), *filter(None, node.inputs[2:3])]
+        return Edit(replacements={node.outputs[0]: New("Pad", inputs, like=node)})

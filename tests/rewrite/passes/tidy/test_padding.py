@@ -1,5 +1,6 @@
 """Padding goes into a Conv only where onnxruntime stays as fast."""
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -53,3 +54,16 @@ def test_joining_does_not_bring_padding_to_a_layer_on_a_width_of_1(width, wanted
         return g.conv(x, (9, 1), 16, 16, pads=[0] * 4)
 
     assert left(folded(recipe)) == wanted
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": "edge"}])
+def test_a_pad_with_axes_still_runs_with_the_optimizer_on_once_it_follows_a_transpose(settings):
+    def recipe(g):
+        x = g.bn(g.Transpose(g.pointwise(g.image()), perm=[0, 1, 3, 2]))
+        return g.Transpose(g.Pad(x, [1, 0, 2, 3], 0.5, [-1, 2], **settings), perm=[0, 1, 3, 2])
+
+    report, feeds = folded(recipe), {"x0": np.float32(np.random.default_rng(0).normal(size=(2, 6, 6, 6)))}
+    models = build(recipe), report.model
+    want, got = (onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds) for model in models)
+    assert report.after.batchnorms == 0
+    np.testing.assert_allclose(got, want, atol=1e-5)
