@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,33 +17,43 @@ from benchmarks.runtimes import RUNTIMES, compare
 from benchmarks.tools import TOOLS
 from benchmarks.usage import Usage, usage_of
 
-_REPEATS = {"bnfold": 2, "bnfold --no-verify": 2, "onnxslim": 2}  # the tools whose times are compared
+_COMPARED = ["bnfold", "bnfold --no-verify", "onnxslim"]
+_ROUNDS = 3  # for those; the other tools run once
 
 
-def _fastest(tool: str, target: Path, *command: object) -> Usage:
-    usages = []
-    for _ in range(_REPEATS.get(tool, 1)):
-        target.unlink(missing_ok=True)
-        usages.append(usage_of(sys.executable, "-m", *command))
-    return min(usages)
+def _fresh_run(target: Path, *command: object) -> Usage:
+    target.unlink(missing_ok=True)
+    return usage_of(sys.executable, "-m", *command)
 
 
-def _run_tool(tool: str, source: Path, target: Path, shape: tuple[int, ...]) -> Result | None:
-    call = process = _fastest(tool, target, "benchmarks.tools", tool, source, target)
+def _run_tool(tool: str, source: Path, target: Path) -> tuple[float, float, float] | None:
+    """The seconds of the call and of the whole process, and the peak memory."""
+    call = process = _fresh_run(target, "benchmarks.tools", tool, source, target)
     if tool.startswith("bnfold"):
-        process = _fastest(tool, target, "bnfold", "fold", source, "-o", target, *tool.split()[1:])
+        process = _fresh_run(target, "bnfold", "fold", source, "-o", target, *tool.split()[1:])
     if failure := next((usage for usage in (call, process) if usage.status), None):
         print(f"{tool} fails on {source.stem}: {failure.last_line}", file=sys.stderr)
         return None
-    costs = {"call_seconds": float(call.last_line), "process_seconds": process.seconds, "mebibytes": process.mebibytes}
-    return replace(count(target, shape), **costs)
+    return float(call.last_line), process.seconds, process.mebibytes
+
+
+def _run_tools(source: Path, targets: dict[str, Path], shape: tuple[int, ...]) -> dict[str, Result]:
+    """Each tool's result and least costs. The tools take turns, since a machine's speed drifts."""
+    runs = defaultdict(list)
+    for tool in [*TOOLS, *_COMPARED * (_ROUNDS - 1)]:
+        runs[tool].append(_run_tool(tool, source, targets[tool]))
+    least = {tool: map(min, zip(*costs, strict=True)) for tool, costs in runs.items() if all(costs)}
+    return {
+        tool: replace(count(targets[tool], shape), call_seconds=call, process_seconds=process, mebibytes=mebibytes)
+        for tool, (call, process, mebibytes) in least.items()
+    }
 
 
 def measure(source: Path, scratch: Path, with_latency: bool) -> Model:
     declared = (dim.dim_value for dim in onnx.load(source).graph.input[0].type.tensor_type.shape.dim)
     shape = zoo.SHIPPED[source.stem][1] if source.stem in zoo.SHIPPED else tuple(declared)
     paths = {tool: scratch / f"{number}.onnx" for number, tool in enumerate(TOOLS)}
-    results = {tool: result for tool, path in paths.items() if (result := _run_tool(tool, source, path, shape))}
+    results = _run_tools(source, paths, shape)
     if (path := source.with_suffix(".timm.onnx")).exists():
         paths["timm"], results["timm"] = path, count(path, shape)
     if source.stem in zoo.SHIPPED:  # these are from before the HardSwish operator
