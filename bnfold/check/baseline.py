@@ -55,7 +55,7 @@ class Baseline:
         self.properties = properties_of(document.model, analysis)
         self.tolerances = Tolerances(self.properties, checking.tolerance)
         self._feeder = Feeder(graph, analysis, checking.input_shapes, checking.inputs, checking.seed, more_thresholds)
-        self._thorough = thorough
+        self._thorough, self._extent = thorough, self._feeder.extent(document.model, analysis)
         self.is_small = self.file.size <= SMALL_MODEL_BYTES
         # Finding out which samples the original accepts takes a session and a run more, so a guess is tried without.
         self._trusts_guess = not self._feeder.may_be_refused
@@ -97,13 +97,13 @@ class Baseline:
 
     @cached_property
     def _guessed_samples(self) -> list[Sample]:
-        return list(self._feeder.samples(None, self._thorough))
+        return list(self._feeder.samples(None, self._thorough, self._extent))
 
     @cached_property
     def _accepted_samples(self) -> list[Sample]:
         """Raises CouldNotVerify if the original does not load or run."""
         runtime = replace(self.runtime, threads=HALF_THE_CORES if self.is_small and not self._thorough else 0)
-        return list(self._feeder.samples(runtime.open(self.file), self._thorough))
+        return list(self._feeder.samples(runtime.open(self.file), self._thorough, self._extent))
 
     def _run_ahead(self, program: Program, workers: Workers) -> None:
         if self._feeder.may_be_refused and self._runs_to_the_end(program):

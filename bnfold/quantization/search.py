@@ -162,7 +162,7 @@ class Search:
         subject, in_int8 = self._subject, {each.node for each in scheme.operations}
         possible, faster = ({each.node for each in some} for some in (subject.operations, self._select(0)))
         for node in walk(subject.graph):
-            if not has(node, Tag.LAYER) or node in in_int8:
+            if not has(node, Tag.LAYER, Tag.RECURRENT) or node in in_int8:
                 continue
             if node in possible:
                 reason = "int8 would add too much noise" if node in faster else "float is faster"

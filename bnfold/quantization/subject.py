@@ -11,6 +11,7 @@ from bnfold.graph.analysis import Analysis
 from bnfold.graph.editing.editor import Editor
 from bnfold.graph.editing.inserter import Inserter
 from bnfold.graph.nodes import name_of, required
+from bnfold.graph.operators import Tag, has
 from bnfold.graph.view import ModelView
 from bnfold.quantization.channels import Channels
 from bnfold.quantization.operations import find_operations
@@ -41,6 +42,8 @@ class Subject:
             return "inside a loop or a branch"
         if layer.op_type == "ConvTranspose":
             return "onnxruntime has no int8 ConvTranspose"
+        if has(layer, Tag.RECURRENT):
+            return "it is recurrent"
         if not analysis.is_constant(layer.inputs[1]):
             return "the weights are on the left" if analysis.is_constant(layer.inputs[0]) else "it has no weights"
         if (dtype := analysis.info(required(layer, 1)).dtype) != ir.DataType.FLOAT:

@@ -130,6 +130,11 @@ def chaotic(g):
     return x
 
 
+def test_an_excused_error_is_not_shown_as_a_tolerance(cli, tmp_path):
+    printed = cli("fold", save(build(chaotic), tmp_path / "m.onnx")).stdout
+    assert "(explained by rounding)" in printed and "(tolerance" not in printed
+
+
 def test_rounding_that_a_model_amplifies_is_told_from_a_fault():
     model = build(chaotic)
     report = bnfold.fold(model)

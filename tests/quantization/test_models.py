@@ -100,6 +100,14 @@ def test_small_layers_stay_in_float_where_that_is_faster():
     assert report.int8_layers == 2 and {layer.reason for layer in report.float_layers} == {"float is faster"}
 
 
+def test_a_recurrent_layer_is_listed_among_those_in_float():
+    def recipe(g):
+        x = g.MatMul(g.input(16, "batch", 64), g.normal(64, 256) / 8)
+        return g.GRU(x, g.normal(1, 24, 256) / 16, g.normal(1, 24, 8), hidden_size=8)
+
+    assert ("GRU", "it is recurrent") in [(layer.op_type, layer.reason) for layer in quantized(recipe).float_layers]
+
+
 @pytest.mark.parametrize("shape", [("batch", "tokens"), (8, 8)])
 def test_a_transformer_keeps_only_its_attention_in_float(shape, tmp_path):
     report = quantized(lambda g: transformer(g, shape))

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
 
 from bnfold import limits
-from bnfold.check.inputs.cases import Case, cases, first_guesses, variations
+from bnfold.check.inputs.cases import STEP, Case, cases, first_guesses, lengthened, variations
 from bnfold.check.inputs.distributions import PIXELS
+from bnfold.check.inputs.extent import Extent, extent_of
 from bnfold.check.inputs.sources import INTEGER_RANGES, Source
 from bnfold.check.properties import size_setters
 from bnfold.check.runtime import Feeds, RunFailed, Session
@@ -30,8 +33,10 @@ from bnfold.errors import BadInput, CouldNotVerify
 from bnfold.graph.analysis import Analysis
 from bnfold.graph.interface import fed_inputs
 from bnfold.graph.nodes import op
+from bnfold.text import listing
 
 _GLOBAL_EXTREMES = frozenset({"GlobalMaxPool", "ReduceMax", "ReduceMin"})
+_MOST_GUESSED_BYTES = limits.GENERATED_INPUT_BYTES // 64
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class _Guess:
     sizes: Mapping[str | UnnamedDim, int]
     batches: Sequence[str | UnnamedDim]  # the dimensions that are taken for the batch
     integers: range
+    has_past: bool = False  # masks cover earlier tokens too, whose keys and values are further inputs
 
 
 class Feeder:
@@ -62,7 +68,7 @@ class Feeder:
         if seed < 0:
             raise BadInput("the seed must not be negative")
         _check_size("a tensor of the model", analysis.largest_bytes(), limits.ACTIVATION_BYTES)
-        values = {str(value.name): value for value in fed_inputs(graph)}
+        values = self._values = {str(value.name): value for value in fed_inputs(graph)}
         inputs = describe(values, analysis)
         self._seed, self._sizes = seed, dict[str | UnnamedDim, int]()
         for name, dims in by_name(parse_shapes(shapes), inputs, "--input-shape"):
@@ -85,16 +91,30 @@ class Feeder:
             s.dtype.kind in "iu" for s in self._sources.values()
         )
 
+    def extent(self, model: ir.Model, analysis: Analysis) -> Extent:
+        """How long the samples must be. The model must be as it was given."""
+        if not (dims := {name: own for name, spec in self._random.items() if (own := self._dynamic_dims(spec))}):
+            return Extent()
+        first = next(self._first_guesses(STEP))
+
+        def shapes_at(length: int) -> dict[ir.Value, tuple[int, ...]]:
+            guess = replace(first, sizes={**first.sizes, **{dim: length for own in dims.values() for dim in own}})
+            return {self._values[name]: self._shape(spec, guess) for name, spec in self._random.items()}
+
+        grows = any(self._sources[name].sets_size and self._sources[name].is_guessed for name in dims)
+        return extent_of(model, analysis, shapes_at, max(map(len, dims.values())), grows)
+
     def example(self, session: Session) -> Feeds:
         """One sample that a model accepts."""
-        return next(self.samples(session, thorough=True)).feeds
+        return next(self.samples(session, thorough=True, extent=Extent())).feeds
 
-    def samples(self, session: Session | None, thorough: bool) -> Iterator[Sample]:
+    def samples(self, session: Session | None, thorough: bool, extent: Extent) -> Iterator[Sample]:
         """Samples that are as varied as the model in `session` accepts. Without a session, none is tried first."""
-        guesses, failures = list(self._first_guesses()), []
+        step = STEP if thorough else extent.step  # a fault of unknown origin may lie at any position
+        guesses, failures = list(self._first_guesses(step)), []
         first: _Guess | None = None
-        for number, case in enumerate(self._cases(guesses[0], thorough)):
-            choices = self._variations(first, case.variation) if first else []
+        for number, case in enumerate(self._cases(guesses[0], thorough, extent.longer)):
+            choices = self._choices(first, case, step) if first else []
             # A switch, such as a sample rate, may call for sizes of its own.
             for guess in choices + (guesses if case.switches or not first else []):
                 feeds = self._feeds(number, case, guess)
@@ -108,36 +128,44 @@ class Feeder:
                     yield Sample(feeds, is_extreme=case.default is PIXELS)
                     break
         if not first:
-            raise RunFailed(f"{failures[0]}; if it needs other inputs, give --input-shape or --inputs")
+            tried = [f"'{name}' {list(self._shape(spec, guesses[0]))}" for name, spec in self._random.items()]
+            than = f" than {listing(tried, 3)}" if tried else ""
+            raise RunFailed(f"{failures[0]}; if it needs other inputs{than}, give --input-shape or --inputs")
 
-    def _cases(self, guess: _Guess, thorough: bool) -> list[Case]:
+    def _cases(self, guess: _Guess, thorough: bool, longer: int | None) -> list[Case]:
         switches = {name: source.settings for name, source in self._sources.items() if source.settings}
         distributions = {name: source.distributions for name, source in self._sources.items()}
         count = len(variations(guess.sizes, guess.batches, thorough))
-        planned = cases(switches, distributions, count, thorough, self._has_maximum) if self._sources else []
+        planned = cases(switches, distributions, count, thorough, self._has_maximum, longer) if self._sources else []
         return planned + [Case()] * (max(map(len, self._given.values()), default=1) - len(planned))
 
     def _dynamic_dims(self, spec: Input) -> list[str | UnnamedDim]:
         return [dim for dim in spec.dims or () if not isinstance(dim, int) and dim not in (BATCH, *self._sizes)]
 
-    def _first_guesses(self) -> Iterator[_Guess]:
+    def _first_guesses(self, step: int) -> Iterator[_Guess]:
         """The later guesses take the dynamic dimensions of further inputs for the batch, as in a recurrent state."""
         dims = [own for own in map(self._dynamic_dims, self._random.values()) if own]
         everything = list(dict.fromkeys(dim for part in dims for dim in part))
         has_integers = any(source.is_guessed for source in self._sources.values())
+        pasts = (False, True) if self._mask_lengths else (False,)
         for others in [everything, *(dims[:1] if len(dims) > 1 else [])]:
             batches = [BATCH, *(dim for dim in everything if dim not in others)]
-            for number, choice in enumerate(first_guesses(batches, others)):
+            for number, choice in enumerate(first_guesses(batches, others, step)):
                 choice |= dict.fromkeys(batches, self._sizes.get(BATCH, 1))
-                for integers in INTEGER_RANGES if has_integers else INTEGER_RANGES[:1]:
-                    guess = _Guess(choice, batches, integers)
-                    if not number or self._bytes(guess) <= limits.GENERATED_INPUT_BYTES // 64:
+                for integers, has_past in product(INTEGER_RANGES if has_integers else INTEGER_RANGES[:1], pasts):
+                    guess = _Guess(choice, batches, integers, has_past)
+                    if not number or self._bytes(guess) <= _MOST_GUESSED_BYTES:
                         yield guess
 
-    def _variations(self, first: _Guess, variation: int | None) -> list[_Guess]:
+    def _choices(self, first: _Guess, case: Case, step: int) -> list[_Guess]:
         """Other sizes first, and then ever smaller changes, since many models declare sizes that they cannot run."""
-        varied = variations(first.sizes, first.batches, thorough=True)
-        choices = [] if variation is None else varied[variation % len(varied)]
+        if case.length:
+            guesses = [replace(first, sizes=sizes) for sizes in lengthened(first.sizes, first.batches, case.length)]
+            return [guess for guess in guesses if self._bytes(guess) <= _MOST_GUESSED_BYTES]
+        # A model that has refused the short first guess needs whole steps.
+        step = step if 2 * step in first.sizes.values() else STEP
+        varied = variations(first.sizes, first.batches, True, step)
+        choices = [] if case.variation is None else varied[case.variation % len(varied)]
         same_batch = [choice | {dim: first.sizes[dim] for dim in first.batches} for choice in choices]
         guesses = [replace(first, sizes=choice) for choice in (same_batch if self._given else choices + same_batch)]
         guesses += (
@@ -145,8 +173,18 @@ class Feeder:
         )
         return [guess for number, guess in enumerate(guesses) if guess not in guesses[:number]]
 
+    @cached_property
+    def _mask_lengths(self) -> dict[str | UnnamedDim, int | str | UnnamedDim]:
+        """A decoder's mask is as long as its cache and its new tokens together. For each such length, the tokens'."""
+        masks = [name for name in self._random if self._sources[name].is_mask]
+        others = [spec.dims for name, spec in self._random.items() if name not in masks and spec.dims and spec.dims[1:]]
+        lengths = {dim for name in masks for dim in self._dynamic_dims(self._random[name])[-1:]}.difference(*others)
+        return dict.fromkeys(lengths, min(others, key=len)[1]) if others else {}
+
     def _shape(self, spec: Input, guess: _Guess) -> tuple[int, ...]:
         known = {**self._sizes, **guess.sizes}
+        for length, tokens in self._mask_lengths.items() if guess.has_past else ():
+            known[length] += tokens if isinstance(tokens, int) else known[tokens]
         return tuple(dim if isinstance(dim, int) else known[dim] for dim in spec.dims or ())
 
     def _bytes(self, guess: _Guess) -> int:

@@ -13,7 +13,9 @@ TIMING_STYLES = {"faster": "green", "slower": "red", "no measurable difference":
 def verification(report: VerifyReport) -> Iterator[Line]:
     yield Line("Verdict", report.verdict, "bold green" if report else "bold red")
     if shown := report.first_mismatch or report.worst:
-        yield Line("Error", f"{shown.error:.1e} (tolerance {shown.tolerance:.1e}) at '{shown.tensor}'")
+        is_excused = shown.error == shown.tolerance > 0  # the limit was raised to what rounding explains
+        limit = "explained by rounding" if is_excused else f"tolerance {shown.tolerance:.1e}"
+        yield Line("Error", f"{shown.error:.1e} ({limit}) at '{shown.tensor}'")
     yield from fidelity(report.outputs)
     if report.tensors_compared:
         yield Line("Compared", f"{plural(report.tensors_compared, 'tensor')}, on {shapes(*report.input_shapes)}")

@@ -51,14 +51,14 @@ def read_layer(analysis: Analysis, node: ir.Node) -> Linear:
     else:
         weights = Weights(lambda: stored().reshape(grouped), grouped)
     bias = _read_bias(analysis, node, groups * weights.shape[1]) * attribute(node, "beta", 1.0)
-    layer = Linear(weights, _read_window(analysis, node, shape[2:]), bias)
+    layer = Linear(weights, read_window(analysis, node, shape[2:]), bias)
     return replace(layer, out_scale=np.array([attribute(node, "alpha")])) if "alpha" in node.attributes else layer
 
 
 def read_pool(analysis: Analysis, node: ir.Node) -> Linear:
     """An AveragePool as a layer, if it always divides by its number of taps."""
     if op(node) == "AveragePool" and not attribute(node, "ceil_mode"):
-        window = _read_window(analysis, node, attribute(node, "kernel_shape"))
+        window = read_window(analysis, node, attribute(node, "kernel_shape"))
         channels = (*(analysis.shape(required(node)) or ()), None, None)[1]
         counts_every_tap = attribute(node, "count_include_pad") or not window.is_padded
         # onnxruntime works out a pool's automatic padding as if it had no dilation.
@@ -82,7 +82,7 @@ def _read_bias(analysis: Analysis, node: ir.Node, channels: int) -> Array:
     return np.zeros(channels) + bias.ravel()
 
 
-def _read_window(analysis: Analysis, node: ir.Node, kernel: tuple[int, ...]) -> Window:
+def read_window(analysis: Analysis, node: ir.Node, kernel: tuple[int, ...]) -> Window:
     """The window of a convolution or a pool."""
     rank = len(kernel)
     strides, dilations = (attribute(node, name) or (1,) * rank for name in ("strides", "dilations"))
