@@ -3,7 +3,7 @@ from importlib import import_module
 import numpy as np
 import onnx
 import pytest
-from graphs import Builder, build, conv_bn
+from graphs import Builder, build, conv_bn, save
 from onnx import TensorProto, helper, numpy_helper
 
 import bnfold

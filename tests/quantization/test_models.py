@@ -102,7 +102,7 @@ def test_small_layers_stay_in_float_where_that_is_faster():
 
 def test_a_recurrent_layer_is_listed_among_those_in_float():
     def recipe(g):
-        x = g.MatMul(g.input(16, "batch", 64), g.normal(64, 256) / 8)
+        x = g.Transpose(g.MatMul(g.input("batch", 16, 64), g.normal(64, 256) / 8), perm=[1, 0, 2])
         return g.GRU(x, g.normal(1, 24, 256) / 16, g.normal(1, 24, 8), hidden_size=8)
 
     assert ("GRU", "it is recurrent") in [(layer.op_type, layer.reason) for layer in quantized(recipe).float_layers]

@@ -49,7 +49,7 @@ def extent_of(
         if short := [node for node, need in needs.items() if need is None]:
             length = _LONG[min(rank, max(_LONG))]
             long = Analysis(model, shapes_at(length))
-            if longer := max(_needed_length(analysis, long, node, length) or 0 for node in short):
+            if (longer := max(_needed_length(analysis, long, node, length) or 0 for node in short)) > _USUAL:
                 return Extent(longer=longer)
         counts = fixed(multiplications(usual, node) for node in nodes if has(node, Tag.LAYER))
         cost = sum(counts) if counts is not None and not short else math.inf if grows else 0
