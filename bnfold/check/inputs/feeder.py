@@ -68,7 +68,7 @@ class Feeder:
         if seed < 0:
             raise BadInput("the seed must not be negative")
         _check_size("a tensor of the model", analysis.largest_bytes(), limits.ACTIVATION_BYTES)
-        values = self._values = {str(value.name): value for value in fed_inputs(graph)}
+        values = {str(value.name): value for value in fed_inputs(graph)}
         inputs = describe(values, analysis)
         self._seed, self._sizes = seed, dict[str | UnnamedDim, int]()
         for name, dims in by_name(parse_shapes(shapes), inputs, "--input-shape"):
@@ -96,10 +96,11 @@ class Feeder:
         if not (dims := {name: own for name, spec in self._random.items() if (own := self._dynamic_dims(spec))}):
             return Extent()
         first = next(self._first_guesses(STEP))
+        specs = {value: self._random[name] for value in model.graph.inputs if (name := str(value.name)) in self._random}
 
         def shapes_at(length: int) -> dict[ir.Value, tuple[int, ...]]:
             guess = replace(first, sizes={**first.sizes, **{dim: length for own in dims.values() for dim in own}})
-            return {self._values[name]: self._shape(spec, guess) for name, spec in self._random.items()}
+            return {value: self._shape(spec, guess) for value, spec in specs.items()}
 
         grows = any(self._sources[name].sets_size and self._sources[name].is_guessed for name in dims)
         return extent_of(model, analysis, shapes_at, max(map(len, dims.values())), grows)
