@@ -93,6 +93,11 @@ def _magnitudes(weights: Array) -> Array:
     return np.asarray(np.einsum("goik->goi", sums.reshape(*weights.shape[:3], -1)))
 
 
+def _on_inputs(weights: Array, inputs: Array) -> Array:
+    """The weights that read some inputs. The indices are in range, and numpy clips them faster than it checks them."""
+    return weights.take(inputs, 2, mode="clip")
+
+
 def _gains(layer: Linear) -> Array:
     """The most that each output of a layer with one group can change with each input."""
     return np.asarray(_magnitudes(layer.weights.read())[0] * np.outer(np.abs(layer.out_scale), np.abs(layer.in_scale)))
@@ -166,7 +171,7 @@ def needs_of(layer: Linear, given: ValueRange, precision: Precision) -> Needs:
             certain = np.einsum("goi,gi->go", magnitudes, nearest_to_zero.reshape(by_group)).ravel()
             sensitivity = np.einsum("goi,go->gi", magnitudes, importance(certain))[:, in_doubt]
         else:
-            sensitivity = np.einsum("goi,go->gi", _magnitudes(weights.take(in_doubt, 2, mode="clip")), importance(0.0))
+            sensitivity = np.einsum("goi,go->gi", _magnitudes(_on_inputs(weights, in_doubt)), importance(0.0))
         needed[..., in_doubt] = sizes[..., in_doubt] * sensitivity > 1
     return Needs(*needed.reshape(2, -1))
 
@@ -191,7 +196,7 @@ def without_constants(layer: Linear, removed: Array, carriers: Array) -> Linear:
         else:
             weights = weights * replace(layer, out_scale=np.ones(1)).factor()
         columns = np.flatnonzero(removed.any(axis=0))
-        kernels = np.einsum("goi...,gi->go...", weights.take(columns, 2, mode="clip"), removed[:, columns])
+        kernels = np.einsum("goi...,gi->go...", _on_inputs(weights, columns), removed[:, columns])
         groups, inputs = shares.nonzero()
         weights[groups, :, inputs] += np.einsum("n,no...->no...", shares[groups, inputs], kernels[groups])
         return np.asarray(weights)
@@ -209,7 +214,7 @@ def narrowed(layer: Linear, outputs: Array, inputs: Array) -> Linear:
         weights = layer.weights.read()
         if layer.groups == 1:  # several times as fast
             weights = weights if outputs.all() else weights[0, rows[0]][None]
-            return weights if inputs.all() else weights.take(columns[0], 2, mode="clip")  # checks no bounds
+            return weights if inputs.all() else _on_inputs(weights, columns[0])
         return np.asarray(weights[groups[:, None, None], rows[:, :, None], columns[:, None, :]])
 
     shape = (groups.size, rows.shape[1], columns.shape[1], *layer.window.kernel)

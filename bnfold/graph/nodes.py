@@ -51,7 +51,7 @@ def describe(node: ir.Node) -> str:
 
 def reads_only_shape(node: ir.Node, index: int) -> bool:
     """Whether a node looks only at the shape or type of an input."""
-    return (node.op_type, index) in _SHAPE_READS and not node.domain
+    return (op(node), index) in _SHAPE_READS
 
 
 def reads(value: ir.Value) -> list[tuple[ir.Node, int]]:

@@ -212,13 +212,12 @@ ZipMap                  packs
 _LINES = [line.split() for line in _TABLE.strip().splitlines()]
 _TAGS = {name: {Tag[word.upper()] for word in words} for name, *words in _LINES}
 assert len(_TAGS) == len(_LINES), "an operator has two lines"
-_OPERATORS = {tag: {name for name, own in _TAGS.items() if tag in own} for tag in Tag}
 
 
 @cache
 def tagged(*tags: Tag) -> frozenset[str]:
     """The operators that have any of these tags."""
-    return frozenset(name for tag in tags for name in _OPERATORS[tag])
+    return frozenset(name for name, own in _TAGS.items() if not own.isdisjoint(tags))
 
 
 def has(node: ir.Node | None, *tags: Tag) -> bool:

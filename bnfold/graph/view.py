@@ -50,7 +50,7 @@ class ModelView:
             return Blocked(f"is of opset {opset}; pass --opset {OLDEST_OPSET} or later", Cause.UNKNOWN)
         if opset > NEWEST_OPSET and op(node) and not _is_unchanged(node.op_type, opset):
             return Blocked(f"may work otherwise in opset {opset} than in {NEWEST_OPSET}", Cause.UNKNOWN)
-        if self.spared and self.is_spared(node):
+        if self.is_spared(node):
             return Blocked("is spared by --keep", Cause.OPTION)
         return Blocked(self.analysis.invalid[node], Cause.UNKNOWN) if node in self.analysis.invalid else None
 

@@ -41,15 +41,15 @@ def extent_of(
     `grows` says that their values set the size of later tensors, as a text sets the length of its speech.
     """
     nodes = [node for node in all_nodes(model) if node.outputs and node not in analysis.invalid]
-    if not (sliding := [node for node in nodes if _dynamic_axes(analysis, node)]):
+    if not (sliding := {node: axes for node in nodes if (axes := _dynamic_axes(analysis, node))}):
         return Extent()
     with suppress(BadInput):  # a constant may be too large at these sizes
         usual = Analysis(model, shapes_at(_USUAL))
-        needs = {node: _needed_length(analysis, usual, node, _USUAL) for node in sliding}
+        needs = {node: _needed_length(usual, node, axes, _USUAL) for node, axes in sliding.items()}
         if short := [node for node, need in needs.items() if need is None]:
             length = _LONG[min(rank, max(_LONG))]
             long = Analysis(model, shapes_at(length))
-            if (longer := max(_needed_length(analysis, long, node, length) or 0 for node in short)) > _USUAL:
+            if (longer := max(_needed_length(long, node, sliding[node], length) or 0 for node in short)) > _USUAL:
                 return Extent(longer=longer)
         counts = fixed(multiplications(usual, node) for node in nodes if has(node, Tag.LAYER))
         cost = sum(counts) if counts is not None and not short else math.inf if grows else 0
@@ -74,10 +74,10 @@ def _dynamic_axes(analysis: Analysis, node: ir.Node) -> list[int]:
     return [axis for axis in range(1 if op(node) == "Pad" else 2, len(shape)) if not isinstance(shape[axis], int)]
 
 
-def _needed_length(analysis: Analysis, sized: Analysis, node: ir.Node, length: int) -> int | None:
+def _needed_length(sized: Analysis, node: ir.Node, axes: list[int], length: int) -> int | None:
     """An upper estimate, in proportion to the `length` that `sized` assumes. None if that is not known to suffice."""
     try:
-        demands = list(_demands(sized, node, _dynamic_axes(analysis, node)))
+        demands = list(_demands(sized, node, axes))
     except Blocked:
         return None
     if any(size < least for size, least in demands):

@@ -78,13 +78,8 @@ class Constants:
         if op(node) in ("Shape", "Size") and (dims := self._infos[required(node)].shape) is not None:
             part = dims[attribute(node, "start") : attribute(node, "end")]
             return self._keep(node, [np.array(part if op(node) == "Shape" else product(dims), object)], outputs)
-        inputs = []
-        for index, value in enumerate(node.inputs):
-            if value and not reads_only_shape(node, index):
-                if value not in self.recipes and value not in self._too_large:
-                    break
-                inputs.append(value)
-        else:
+        inputs = [value for index, value in enumerate(node.inputs) if value and not reads_only_shape(node, index)]
+        if all(value in self.recipes or value in self._too_large for value in inputs):
             return self._learn_constant(node, inputs, outputs) if inputs else []
         if is_followed(node) and all(i.dtype in _SIZE_TYPES and _elements(i) <= _LONGEST_SHAPE for i in outputs):
             return self._learn_symbolic_shapes(node, outputs)
